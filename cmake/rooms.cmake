@@ -1,0 +1,13 @@
+# hr_room(NAME SOURCES ... [USES rooms and libraries] [PACKAGES pkg-config names])
+# A room links only the rooms below it, so a call that points the wrong way fails in its tests.
+function(hr_room name)
+  cmake_parse_arguments(ROOM "" "" "SOURCES;USES;PACKAGES" ${ARGN})
+  add_library(hr_${name} STATIC ${ROOM_SOURCES})
+  target_include_directories(hr_${name} PUBLIC ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
+  target_link_libraries(hr_${name} PUBLIC ${ROOM_USES})
+  if(ROOM_PACKAGES)
+    pkg_check_modules(${name}_packages REQUIRED IMPORTED_TARGET GLOBAL ${ROOM_PACKAGES})
+    target_link_libraries(hr_${name} PUBLIC PkgConfig::${name}_packages)
+  endif()
+  set_property(GLOBAL APPEND PROPERTY HR_ROOMS hr_${name})
+endfunction()

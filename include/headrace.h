@@ -1,0 +1,243 @@
+/* headrace: runs mixture-of-experts language models that are bigger than memory.
+ *
+ * Errors.  A call that can fail takes an hr_error last (NULL is allowed) and returns false or NULL.
+ *          The library neither prints nor exits, and every handle stays usable after a failure.
+ * Structs. Those that start with `size` grow in later releases. Start from HR_INIT, which sets it:
+ *          hr_model_options options = HR_INIT(hr_model_options);
+ * Threads. Use a model and its sessions from one thread at a time. A tokenizer may be shared.
+ */
+#ifndef HEADRACE_H
+#define HEADRACE_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define HR_API __attribute__((visibility("default")))
+#define HR_INIT(type)                                                                              \
+    { .size = sizeof(type) }
+
+typedef int32_t hr_token;
+typedef struct hr_model hr_model;         /* weights, caches and threads */
+typedef struct hr_session hr_session;     /* one growing sequence of tokens */
+typedef struct hr_tokenizer hr_tokenizer; /* vocabulary, chat template and sampling defaults */
+typedef struct hr_sampler hr_sampler;     /* picks tokens from logits */
+
+HR_API const char *hr_version(void);
+
+/* Frees memory that a call handed over. */
+HR_API void hr_free(void *memory);
+
+/* ---- Errors and progress ------------------------------------------------------------------- */
+
+typedef enum hr_status {
+    HR_OK,
+    HR_ERROR_ARGUMENT,    /* the caller's value is wrong */
+    HR_ERROR_IO,          /* a file is missing or cannot be read */
+    HR_ERROR_FORMAT,      /* a file is cut, corrupt or inconsistent */
+    HR_ERROR_UNSUPPORTED, /* a sound file, or a device, that headrace cannot use */
+    HR_ERROR_MEMORY,      /* the budget, or the machine, is too small */
+    HR_ERROR_CONTEXT,     /* more tokens than the context holds */
+    HR_ERROR_TEMPLATE,    /* the chat template failed, or refused the conversation */
+    HR_ERROR_NUMERIC,     /* the model produced NaN or infinity */
+    HR_ERROR_CANCELLED,   /* the caller's callback returned false */
+} hr_status;
+
+typedef struct hr_error {
+    hr_status status;
+    char message[1020]; /* one line: the cause, the file, and what to do */
+} hr_error;
+
+typedef enum hr_stage {
+    HR_STAGE_LOAD,   /* counts bytes */
+    HR_STAGE_PROMPT, /* counts tokens, of a call that feeds more than one */
+} hr_stage;
+
+/* Called often during long work, last with done == total. Return false to cancel the work. */
+typedef bool hr_progress_fn(void *user, hr_stage stage, uint64_t done, uint64_t total);
+
+/* ---- Models -------------------------------------------------------------------------------- */
+
+/* Zero or NULL selects the default of any field. */
+typedef struct hr_model_options {
+    size_t size;
+    uint64_t memory;    /* cap on the process's peak resident bytes; default: what is available */
+    uint32_t context;   /* most tokens in a session; default: the model's, or what memory allows */
+    uint32_t sessions;  /* sessions that the plan leaves a full context for; default 1 */
+    uint32_t threads;   /* default: the physical cores that this process may use */
+    uint32_t batch;     /* most prompt tokens in one pass; default: from the plan */
+    const char *device; /* "auto" or "cpu" */
+    const char *isa;    /* newest instruction set to use: "auto", "scalar", "avx2", ... */
+    const char *kv;     /* how attention stores keys and values: "f16" or "f32" */
+    const char *reader; /* "auto", "uring" or "pread" */
+    bool buffered;      /* read through the page cache even where direct I/O works */
+    hr_progress_fn *progress;
+    void *progress_user;
+} hr_model_options;
+
+/* Reads the headers and the tokenizer of a GGUF file (any shard) or a Hugging Face or MLX folder,
+ * and makes the memory plan. Reads no weights. `options` may be NULL. */
+HR_API hr_model *hr_model_open(const char *path, const hr_model_options *options, hr_error *err);
+
+/* Reads the weights that stay in memory. The first session does this if the caller has not. */
+HR_API bool hr_model_load(hr_model *model, hr_error *err);
+
+/* Destroy the model's sessions first. */
+HR_API void hr_model_close(hr_model *model);
+
+/* Owned by the model. Fails for a model without a usable one, which still runs on token ids. */
+HR_API const hr_tokenizer *hr_model_tokenizer(const hr_model *model, hr_error *err);
+
+/* Strings live as long as the model. Loading may shrink an automatic budget, and so the plan. */
+typedef struct hr_model_info {
+    size_t size;
+    const char *architecture, *format, *device, *isa, *kv;
+    const char *reader; /* for instance "io_uring, direct" */
+    uint32_t layers, attention_layers, width, heads, kv_heads, head_size, vocabulary;
+    uint32_t ffn_width; /* of a dense layer or of one expert */
+    uint32_t experts, experts_used;
+    uint32_t trained_context;
+    uint32_t files;
+    uint64_t file_bytes, parameters;
+
+    uint64_t dense_bytes;        /* weights that stay in memory */
+    uint64_t expert_bytes;       /* all experts */
+    uint64_t table_bytes;        /* embedding rows that stay on disk */
+    uint64_t token_bytes;        /* weights that one token reads */
+    uint64_t token_expert_bytes; /* the experts among them */
+    uint64_t kv_bytes_per_token; /* borrowed from the expert cache as a session grows */
+    uint64_t state_bytes;        /* of a session, apart from keys and values */
+    uint64_t batch_bytes;        /* borrowed while a prompt is read */
+    uint64_t process_bytes;      /* code, tokenizer, tables and a margin */
+    uint64_t cache_bytes;        /* expert cache while nothing is borrowed */
+    uint64_t budget, least_budget;
+    uint32_t context, batch, threads;
+    bool automatic_budget;
+    bool resident; /* every weight fits, so nothing streams */
+} hr_model_info;
+
+HR_API void hr_model_get_info(const hr_model *model, hr_model_info *info);
+
+/* Lists the weight types in use: returns the name of the index-th, or NULL past the last. */
+HR_API const char *hr_model_weight_type(const hr_model *model, size_t index, uint64_t *bytes);
+
+/* Measures RAM and disk, in bytes a second, for a fraction of a second and inside the budget. */
+HR_API bool hr_model_measure_bandwidth(hr_model *model, double *ram, double *disk, hr_error *err);
+
+/* Counters since hr_model_open. Subtract two readings to measure the work between them. */
+typedef struct hr_stats {
+    size_t size;
+    uint64_t disk_bytes;
+    uint64_t expert_hits, expert_misses; /* an expert counts once a pass, whatever the rows */
+    uint64_t kv_bytes;                   /* held by all sessions now, recurrent state apart */
+    uint64_t peak_rss_bytes;
+} hr_stats;
+
+HR_API void hr_model_get_stats(const hr_model *model, hr_stats *stats);
+
+/* Lists where the time of all passes went: returns the name of the index-th phase, or NULL past
+ * the last. The phases do not overlap; the wait for the disk is the one named "disk". */
+HR_API const char *hr_model_phase(const hr_model *model, size_t index, double *seconds);
+
+/* ---- Sessions ------------------------------------------------------------------------------ */
+
+HR_API hr_session *hr_session_create(hr_model *model, hr_error *err);
+HR_API void hr_session_destroy(hr_session *session);
+
+/* Appends tokens. After a failure the session holds what it held before the call, but no logits. */
+HR_API bool hr_session_feed(hr_session *session, const hr_token *tokens, size_t count,
+                            hr_error *err);
+
+/* Feeds several sessions of one model in shared passes, so that each weight is read once for all.
+ * Each session gets the very bits that it would get alone. */
+HR_API bool hr_sessions_feed(hr_session *const sessions[], const hr_token *const tokens[],
+                             const size_t counts[], size_t session_count, hr_error *err);
+
+/* Receives the logits that follow tokens[index], in order. Return false to cancel. */
+typedef bool hr_logits_fn(void *user, size_t index, const float *logits);
+
+/* As hr_session_feed, and hands over the logits after every token. */
+HR_API bool hr_session_score(hr_session *session, const hr_token *tokens, size_t count,
+                             hr_logits_fn *receive, void *user, hr_error *err);
+
+/* One value a vocabulary entry, following the last token fed. Valid until the session changes.
+ * NULL for a new or rewound session. */
+HR_API const float *hr_session_logits(const hr_session *session);
+
+HR_API size_t hr_session_length(const hr_session *session);
+
+/* Keeps the first `length` tokens. Recurrent layers cannot step back, so a model that has them
+ * reads the kept tokens again in the next feed: from the checkpoint, if it lies among them. */
+HR_API void hr_session_rewind(hr_session *session, size_t length);
+
+/* Makes the present length cheap to rewind to, in place of any earlier checkpoint. */
+HR_API bool hr_session_checkpoint(hr_session *session, hr_error *err);
+
+/* ---- Text ---------------------------------------------------------------------------------- */
+
+/* Opens a model's tokenizer alone, whatever its architecture and weights. */
+HR_API hr_tokenizer *hr_tokenizer_open(const char *path, hr_error *err);
+HR_API void hr_tokenizer_close(hr_tokenizer *tokenizer);
+
+enum {
+    HR_ENCODE_BOS = 1,     /* start with the beginning-of-text token, if the model uses one */
+    HR_ENCODE_CONTROL = 2, /* spellings of control tokens become those tokens: trusted text only */
+};
+
+/* Encodes UTF-8 text. Release *tokens with hr_free. */
+HR_API bool hr_encode(const hr_tokenizer *tokenizer, const char *text, size_t length,
+                      unsigned flags, hr_token **tokens, size_t *count, hr_error *err);
+
+/* A token's bytes, which may begin or end inside a UTF-8 character. Empty for an id with none. */
+HR_API const char *hr_token_bytes(const hr_tokenizer *tokenizer, hr_token token, size_t *length);
+HR_API bool hr_token_is_control(const hr_tokenizer *tokenizer, hr_token token);
+HR_API bool hr_token_is_stop(const hr_tokenizer *tokenizer, hr_token token);
+
+typedef struct hr_chat hr_chat; /* a conversation, before the model's template lays it out */
+
+HR_API hr_chat *hr_chat_create(hr_error *err);
+HR_API void hr_chat_destroy(hr_chat *chat);
+HR_API bool hr_chat_add(hr_chat *chat, const char *role, const char *text, size_t length,
+                        hr_error *err);
+
+/* Sets a variable of the template to a JSON value: ("enable_thinking", "false"), for instance. */
+HR_API bool hr_chat_set(hr_chat *chat, const char *name, const char *json, hr_error *err);
+
+/* Applies the model's template, ending where the assistant's reply begins. Only the template's own
+ * text can become control tokens. Release *tokens with hr_free. */
+HR_API bool hr_chat_encode(const hr_chat *chat, const hr_tokenizer *tokenizer, hr_token **tokens,
+                           size_t *count, hr_error *err);
+
+/* ---- Sampling ------------------------------------------------------------------------------ */
+
+typedef struct hr_sampling {
+    size_t size;
+    uint64_t seed;
+    float temperature;       /* 0 takes the likeliest token */
+    float top_p;             /* 0 and 1 keep all */
+    float min_p;             /* 0 keeps all */
+    uint32_t top_k;          /* 0 keeps all */
+    float repeat_penalty;    /* 0 and 1 change nothing */
+    float presence_penalty;  /* taken from the logit of each token that occurred */
+    float frequency_penalty; /* taken once for each time that it occurred */
+    uint32_t penalty_window; /* how many of the last tokens count; 0 for all */
+} hr_sampling;
+
+/* The values that the model's files ask for, else its family's. */
+HR_API void hr_sampling_defaults(const hr_tokenizer *tokenizer, hr_sampling *sampling);
+
+HR_API hr_sampler *hr_sampler_create(const hr_sampling *sampling, uint32_t vocabulary,
+                                     hr_error *err);
+HR_API void hr_sampler_destroy(hr_sampler *sampler);
+
+/* Picks the next token, and counts it for the penalties. */
+HR_API hr_token hr_sample(hr_sampler *sampler, const float *logits);
+
+#ifdef __cplusplus
+}
+#endif
+#endif

@@ -1,0 +1,2 @@
+hr_room(base SOURCES base.c USES m Threads::Threads)
+target_compile_definitions(hr_base PRIVATE HR_VERSION="${PROJECT_VERSION}")

@@ -1,0 +1,53 @@
+/* A model's shape and constants, the same whichever kind of file they came from. */
+#ifndef HR_FORMAT_GEOMETRY_H
+#define HR_FORMAT_GEOMETRY_H
+
+#include "format/source.h"
+
+enum {
+    HR_MAX_LAYERS = 256,
+    HR_MAX_HEADS = 256,
+    HR_MAX_HEAD_SIZE = 512,
+    HR_MAX_EXPERTS = 4096,
+    HR_MAX_EXPERTS_USED = 64,
+    HR_MAX_CONV = 8,
+};
+
+typedef enum hr_mixer { HR_MIXER_ATTENTION, HR_MIXER_DELTA } hr_mixer;
+
+typedef struct hr_attention_shape {
+    uint32_t heads, kv_heads; /* heads is a multiple of kv_heads */
+    uint32_t head_size;
+    float scale;        /* of the scores */
+    uint32_t rope_size; /* even; the leading values of a head that turn */
+    bool rope_adjacent; /* pairs are (2i, 2i + 1), not (i, i + rope_size / 2) */
+    /* Radians a position of each pair, with any fixed scaling applied. */
+    float rope_frequency[HR_MAX_HEAD_SIZE / 2];
+    float rope_gain; /* multiplies cosine and sine; 1 except under YaRN */
+} hr_attention_shape;
+
+typedef struct hr_delta_shape {
+    uint32_t key_heads, value_heads; /* value_heads is a multiple of key_heads */
+    uint32_t key_size, value_size;
+    uint32_t conv;    /* taps of the convolution, 2 to HR_MAX_CONV */
+    bool tiled_heads; /* value head j reads key head j % key_heads, not j / their ratio */
+} hr_delta_shape;
+
+/* Every count that the architecture uses is at least 1, and no product of two overflows. */
+typedef struct hr_geometry {
+    const char *architecture; /* GGUF's name: "llama", "qwen35moe", ... */
+    uint32_t layers;          /* of the trunk, without draft layers */
+    uint32_t width, vocabulary, context;
+    uint32_t ffn_width;             /* of a dense layer, or of one routed expert */
+    uint32_t experts, experts_used; /* 0 in a dense model */
+    uint32_t shared_width;          /* of the shared expert; 0 if there is none */
+    bool renormalise;               /* the chosen experts' weights are divided by their sum */
+    bool tied_head;                 /* the embedding is the output matrix too */
+    float norm_epsilon;
+    float embedding_scale, residual_scale, logit_scale; /* each multiplies; mostly 1 */
+    hr_attention_shape attention;
+    hr_delta_shape delta;
+    hr_mixer mixer[HR_MAX_LAYERS];
+} hr_geometry;
+
+#endif

@@ -1,0 +1,55 @@
+/* A model as it lies on disk: a GGUF file with its shards, or a Hugging Face or MLX folder.
+ * The source knows files, metadata and raw tensors, and nothing of architectures. */
+#ifndef HR_FORMAT_SOURCE_H
+#define HR_FORMAT_SOURCE_H
+
+#include <jansson.h>
+
+#include "base/base.h"
+
+typedef struct hr_source hr_source;
+typedef enum hr_format { HR_FORMAT_GGUF, HR_FORMAT_HF, HR_FORMAT_MLX } hr_format;
+
+/* Reads and checks every header. Keeps no file open. */
+hr_source *hr_source_open(const char *path, hr_error *err);
+
+/* For the tokenizer alone: reads metadata, and neither needs nor checks any weights. */
+hr_source *hr_source_open_metadata(const char *path, hr_error *err);
+void hr_source_close(hr_source *source);
+
+hr_format hr_source_format(const hr_source *source);
+const char *hr_source_path(const hr_source *source); /* as the user gave it */
+
+/* The files that hold weights. */
+uint32_t hr_source_file_count(const hr_source *source);
+const char *hr_source_file(const hr_source *source, uint32_t file, uint64_t *bytes);
+
+/* A file in the model's folder, less any byte order mark. If there is no such file, or the model
+ * is a GGUF, these succeed and give NULL. Release the results with free and json_decref. */
+bool hr_source_text(const hr_source *source, const char *name, char **text, size_t *length,
+                    hr_error *err);
+bool hr_source_json(const hr_source *source, const char *name, json_t **json, hr_error *err);
+
+/* GGUF metadata. Each getter returns false, and leaves its output alone, if the key is absent or
+ * holds another kind of value. A folder has no keys. Results live as long as the source. */
+typedef struct hr_span {
+    const char *bytes; /* not terminated */
+    size_t length;
+} hr_span;
+
+typedef struct hr_meta_array {
+    uint32_t item_type;
+    size_t count; /* items not yet read; the file really holds them all */
+    const uint8_t *next;
+} hr_meta_array;
+
+bool hr_meta_int(const hr_source *source, const char *key, int64_t *out);  /* or a boolean */
+bool hr_meta_float(const hr_source *source, const char *key, double *out); /* or an integer */
+bool hr_meta_string(const hr_source *source, const char *key, hr_span *out);
+bool hr_meta_items(const hr_source *source, const char *key, hr_meta_array *out);
+
+/* These take an array's next item. False at its end, or if its items are of another kind. */
+bool hr_meta_next_int(hr_meta_array *array, int64_t *out);
+bool hr_meta_next_string(hr_meta_array *array, hr_span *out);
+
+#endif

@@ -1,0 +1,13 @@
+# Each ROOM/NAME.c is one cmocka program, test_ROOM_NAME, linked with that room and those below it.
+pkg_check_modules(cmocka REQUIRED IMPORTED_TARGET cmocka)
+file(GLOB programs CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} */*.c)
+foreach(source ${programs})
+  cmake_path(GET source PARENT_PATH room)
+  cmake_path(GET source STEM name)
+  set(test test_${room}_${name})
+  add_executable(${test} ${source})
+  target_include_directories(${test} PRIVATE .)
+  target_compile_definitions(${test} PRIVATE FIXTURES="${PROJECT_SOURCE_DIR}/tests/fixtures")
+  target_link_libraries(${test} PRIVATE hr_${room} PkgConfig::cmocka)
+  add_test(NAME ${room}/${name} COMMAND ${test})
+endforeach()
