@@ -1,0 +1,4 @@
+hr_room(format
+        SOURCES file.c json.c contents.c gguf.c gguf_meta.c safetensors.c folder.c source.c
+        USES hr_quant
+        PACKAGES jansson>=2.14)

@@ -1,0 +1,93 @@
+#include "format/source.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+
+#include "format/folder.h"
+#include "format/gguf.h"
+#include "format/json.h"
+
+static bool read_source(hr_source *source, hr_error *err) {
+    struct stat status;
+    if (stat(source->path, &status) != 0)
+        return hr_fail(err, HR_ERROR_IO,
+                       "cannot open %s: %m; give a GGUF file, a model folder or hf:ORG/REPO",
+                       source->path);
+    bool ok = S_ISDIR(status.st_mode) ? hr_folder_read(source, err)
+                                      : hr_gguf_read(source, source->path, err);
+    return ok && hr_contents_sort(source, err);
+}
+
+static hr_source *open_source(const char *path, bool metadata_only, hr_error *err) {
+    hr_source *source = hr_alloc(1, sizeof *source, err);
+    if (!source) return NULL;
+    source->metadata_only = metadata_only;
+    source->path = hr_copy_text(path, strlen(path), err);
+    if (source->path && read_source(source, err)) return source;
+    hr_source_close(source);
+    return NULL;
+}
+
+hr_source *hr_source_open(const char *path, hr_error *err) {
+    return open_source(path, false, err);
+}
+
+hr_source *hr_source_open_metadata(const char *path, hr_error *err) {
+    return open_source(path, true, err);
+}
+
+void hr_source_close(hr_source *source) {
+    if (!source) return;
+    for (size_t i = 0; i < source->tensor_count; i++)
+        free(source->tensors[i].name);
+    for (size_t i = 0; i < source->file_count; i++)
+        free(source->files[i].path);
+    free(source->tensors);
+    free(source->files);
+    hr_metadata_free(&source->metadata);
+    json_decref(source->config);
+    free(source->path);
+    free(source);
+}
+
+hr_format hr_source_format(const hr_source *source) {
+    return source->format;
+}
+
+const char *hr_source_path(const hr_source *source) {
+    return source->path;
+}
+
+uint32_t hr_source_file_count(const hr_source *source) {
+    return (uint32_t)source->file_count;
+}
+
+const char *hr_source_file(const hr_source *source, uint32_t file, uint64_t *bytes) {
+    if (bytes) *bytes = source->files[file].bytes;
+    return source->files[file].path;
+}
+
+bool hr_source_text(const hr_source *source, const char *name, char **text, size_t *length,
+                    hr_error *err) {
+    *text = NULL;
+    *length = 0;
+    if (source->format == HR_FORMAT_GGUF) return true;
+    char *path = hr_join_path(source->path, name, err);
+    bool ok = path && hr_read_text(path, text, length, err);
+    free(path);
+    return ok;
+}
+
+bool hr_source_json(const hr_source *source, const char *name, json_t **json, hr_error *err) {
+    *json = NULL;
+    char *text;
+    size_t length;
+    if (!hr_source_text(source, name, &text, &length, err)) return false;
+    if (!text) return true;
+    char *path = hr_join_path(source->path, name, err);
+    if (path) *json = hr_json_parse(text, length, path, err);
+    free(path);
+    free(text);
+    return *json != NULL;
+}
