@@ -1,14 +1,24 @@
-"""Finds the binary under test and runs it."""
+"""Finds the binary under test, runs it, and generates models for it."""
 
 import os
 import shlex
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
 ROOT = Path(__file__).resolve().parent.parent
 HANG_SECONDS = 600
+ELF_AARCH64 = 183
+
+# What each instruction set needs, as /proc/cpuinfo spells it.
+ISA_FLAGS = {
+    "scalar": set(),
+    "avx2": {"avx2", "fma", "f16c"},
+    "avx512": {"avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512_vnni"},
+    "neon": {"asimddp"},
+}
 
 
 def pytest_addoption(parser):
@@ -55,3 +65,30 @@ def headrace(command):
         return done
 
     return run
+
+
+@pytest.fixture(scope="session", params=ISA_FLAGS)
+def isa(request, pytestconfig, binary):
+    """Each instruction set in turn. The engine is not asked, so it cannot excuse itself."""
+    flags = set(Path("/proc/cpuinfo").read_text().split())
+    if pytestconfig.getoption("--emulator") and binary.read_bytes()[18] == ELF_AARCH64:
+        flags = ISA_FLAGS["neon"]
+    if not ISA_FLAGS[request.param] <= flags:
+        pytest.skip(f"this processor lacks {request.param}")
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def make_model(tmp_path_factory):
+    """Runs bench/make_model.py on its tiny preset with more options, and returns the path."""
+    folder = tmp_path_factory.mktemp("generated")
+
+    def make(*options):
+        path = folder / "".join(["tiny", *map(str, options)])
+        if not path.exists():
+            script = ROOT / "bench" / "make_model.py"
+            words = [sys.executable, script, path, "--preset", "tiny", *map(str, options)]
+            subprocess.run(words, check=True)
+        return path
+
+    return make
