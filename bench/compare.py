@@ -163,7 +163,7 @@ def streaming(args: argparse.Namespace) -> None:
     if len(method.texts) == 1:
         print("Every run decoded the same text")
     else:
-        shared = len(os.path.commonprefix(list(method.texts)))
+        shared = len(os.path.commonprefix(list(method.texts)))  # noqa: RUF071 (text, not paths)
         print(f"The texts differ after {shared} of {max(map(len, method.texts))} characters")
 
 
