@@ -1,0 +1,90 @@
+# The front door; CMake does the building. On Debian and Ubuntu each target first installs the
+# packages that it lacks. APT=true leaves that to you.
+#
+#   make                 builds build/headrace
+#   make run             downloads a small model and streams an answer (MODEL=..., PROMPT=...)
+#   make install         the program, the library and its header (PREFIX=...)
+#   make test            the unit tests, then the tests that drive the program (PYTEST_FLAGS=...)
+#   make test-sanitize   the same under ASan and UBSan; test-threads: under TSan
+#   make test-neon       the kernels and the models, built for Arm and run under qemu-user
+#   make lint            clang-format, clang-tidy, ruff and mypy; `make format` mends the layout
+
+PREFIX ?= /usr/local
+MODEL ?= hf:HuggingFaceTB/SmolLM2-135M-Instruct
+PROMPT ?= In two sentences, how does a water mill work?
+PRESET ?= release
+APT ?= scripts/install-packages
+export PROMPT
+
+TOOLS := gcc libc6-dev cmake ninja-build pkg-config ca-certificates
+LIBRARIES := liburing-dev libjansson-dev libpcre2-dev libutf8proc-dev libxxhash-dev \
+             libcurl4-openssl-dev libssl-dev libcmocka-dev
+
+BUILD := $(if $(filter release ci,$(PRESET)),build,build-$(PRESET))
+SYSROOT := build-aarch64/sysroot
+VENV := .venv/bin
+C_FILES = $(shell find include src apps bench examples tests -name '*.[ch]')
+# A sanitizer's report must not pass for the status 1 that a test of bad input expects.
+SANITIZERS := ASAN_OPTIONS=exitcode=99 UBSAN_OPTIONS=exitcode=99:print_stacktrace=1
+
+.PHONY: build configure run install test test-sanitize test-threads test-neon lint format clean
+.NOTPARALLEL:
+
+build: configure
+	cmake --build $(BUILD) --target headrace
+
+configure:
+	@$(APT) $(TOOLS) $(LIBRARIES)
+	cmake --preset $(PRESET) --log-level=WARNING >/dev/null
+
+run: build
+	$(BUILD)/headrace run "$(MODEL)" -p "$$PROMPT" -n 200
+
+install: build
+	cmake --build $(BUILD) --target libheadrace
+	cmake --install $(BUILD) --prefix "$(PREFIX)"
+
+test: configure .venv/ready
+	cmake --build $(BUILD)
+	$(SANITIZERS) ctest --test-dir $(BUILD) --output-on-failure --no-tests=error
+	$(SANITIZERS) $(VENV)/pytest -q --binary $(BUILD)/headrace $(PYTEST_FLAGS)
+
+test-sanitize:
+	$(MAKE) test PRESET=asan
+
+test-threads:
+	$(MAKE) test PRESET=tsan
+
+test-neon: .venv/ready $(SYSROOT)
+	@$(APT) $(TOOLS) gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user
+	cmake --preset aarch64 --log-level=WARNING >/dev/null
+	cmake --build build-aarch64 --target headrace test_backend_kernels
+	ctest --test-dir build-aarch64 --output-on-failure --no-tests=error -R backend/kernels
+	$(VENV)/pytest -q --binary=build-aarch64/headrace --emulator="qemu-aarch64 -L $(SYSROOT)" \
+	    tests/test_models.py -k neon
+
+lint: configure .venv/ready
+	@$(APT) clang-format clang-tidy
+	clang-format --dry-run --Werror $(C_FILES)
+	run-clang-tidy -quiet -p $(BUILD)
+	$(VENV)/ruff format --check
+	$(VENV)/ruff check
+	$(VENV)/mypy
+
+format: .venv/ready
+	@$(APT) clang-format
+	clang-format -i $(C_FILES)
+	$(VENV)/ruff format
+
+clean:
+	rm -rf build build-asan build-tsan build-aarch64
+
+.venv/ready: requirements.txt
+	@$(APT) python3-venv
+	python3 -m venv .venv
+	$(VENV)/pip install --quiet --disable-pip-version-check -r requirements.txt
+	touch $@
+
+$(SYSROOT): Makefile scripts/arm64-sysroot
+	scripts/arm64-sysroot $@ libc6-dev $(LIBRARIES)
+	touch $@
