@@ -1,0 +1,57 @@
+/* The commands, and the settings that the command line gives them. */
+#ifndef HR_CLI_H
+#define HR_CLI_H
+
+#include "support.h"
+
+/* Marks a count that was not given, where 0 has a meaning. Such a real number is NaN. */
+#define UNSET UINT32_MAX
+
+typedef struct hr_settings {
+    double start; /* when the program began, by hr_cli_now */
+    const char *model, *revision;
+    hr_model_options options;
+    const char *draft;
+    hr_sampling sampling; /* what is unset comes from the model */
+
+    const char *prompt, *file, *system;
+    bool raw, chat, think, no_think, ignore_eos;
+    uint32_t max_tokens;
+
+    struct {
+        uint32_t prompt, gen, depth, reps;
+        uint64_t seed;
+    } bench;
+    struct {
+        const char *tokens, *logits_out, *logits_ref, *reference;
+        uint32_t prefill;
+    } eval;
+
+    bool stats, json, help;
+} hr_settings;
+
+typedef bool hr_command_fn(const hr_settings *settings, hr_error *err);
+hr_command_fn hr_cli_run, hr_cli_inspect, hr_cli_bench, hr_cli_eval, hr_cli_tokenize, hr_cli_pull;
+
+enum { RUN = 1, INSPECT = 2, BENCH = 4, EVAL = 8, TOKENIZE = 16, PULL = 32 };
+
+typedef struct hr_command {
+    const char *name;
+    unsigned bit; /* by which a flag says that it applies */
+    hr_command_fn *perform;
+    const char *operand, *synopsis, *help;
+} hr_command;
+
+/* Fills the settings from the NULL-terminated arguments that follow the command's name. */
+bool hr_flags_parse(const hr_command *command, char **arguments, hr_settings *settings,
+                    hr_error *err);
+void hr_flags_print_help(const hr_command *command);
+
+/* Finds the name that a mistyped word most likely meant: offer each, then read `best`. */
+typedef struct hr_guess {
+    const char *word, *best;
+    size_t distance;
+} hr_guess;
+void hr_guess_offer(hr_guess *guess, const char *name);
+
+#endif

@@ -1,0 +1,87 @@
+#include "engine.h"
+
+#include "hub/hub.h"
+#include "terminal.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+static bool show_progress(void *user, hr_stage stage, uint64_t done, uint64_t total) {
+    const hr_engine *engine = user;
+    if (stage == HR_STAGE_LOAD)
+        hr_terminal_progress("loading", HR_UNIT_BYTES, done, total);
+    else if (!engine->hide_prompt_bar)
+        hr_terminal_progress("reading the prompt", HR_UNIT_TOKENS, done, total);
+    return true;
+}
+
+bool hr_engine_open(hr_engine *engine, const char *name, const hr_settings *settings,
+                    hr_error *err) {
+    *engine = (hr_engine){.info = HR_INIT(hr_model_info)};
+    char *path = hr_hub_locate(name, settings->revision, err);
+    if (!path) return false;
+    hr_model_options options = settings->options;
+    options.progress = show_progress;
+    options.progress_user = engine;
+    engine->model = hr_model_open(path, &options, err);
+    free(path);
+    if (!engine->model) return false;
+    hr_model_get_info(engine->model, &engine->info);
+    return true;
+}
+
+void hr_engine_close(hr_engine *engine) {
+    if (engine->model) hr_model_close(engine->model);
+    engine->model = NULL;
+}
+
+static bool check_context(const hr_model_info *info, const char *what, uint64_t tokens,
+                          hr_error *err) {
+    if (tokens <= info->context) return true;
+    return fail(err, "%s has %" PRIu64 " tokens, but the context holds %" PRIu32 "; shorten it%s",
+                what, tokens, info->context,
+                tokens <= info->trained_context ? ", or raise --ctx or --mem" : "");
+}
+
+bool hr_engine_load(hr_engine *engine, const char *what, uint64_t tokens, hr_error *err) {
+    if (!check_context(&engine->info, what, tokens, err)) return false;
+    double start = hr_cli_now();
+    if (!hr_model_load(engine->model, err)) return false;
+    engine->load_seconds = hr_cli_now() - start;
+    hr_model_get_info(engine->model, &engine->info); /* an automatic budget may have shrunk */
+    return check_context(&engine->info, what, tokens, err);
+}
+
+static void add_counters(const hr_engine *engine, hr_work *work, int sign) {
+    hr_stats stats = HR_INIT(hr_stats);
+    hr_model_get_stats(engine->model, &stats);
+    work->disk_bytes += (uint64_t)sign * stats.disk_bytes;
+    work->expert_hits += (uint64_t)sign * stats.expert_hits;
+    work->expert_misses += (uint64_t)sign * stats.expert_misses;
+    double seconds;
+    for (size_t i = 0; i < MAX_PHASES && hr_model_phase(engine->model, i, &seconds); i++)
+        work->phases[i] += sign * seconds;
+}
+
+void hr_engine_begin(const hr_engine *engine, hr_work *work) {
+    add_counters(engine, work, -1);
+    work->seconds -= hr_cli_now();
+}
+
+void hr_engine_end(const hr_engine *engine, hr_work *work, uint64_t tokens) {
+    work->seconds += hr_cli_now();
+    work->tokens += tokens;
+    add_counters(engine, work, +1);
+}
+
+hr_token hr_engine_sample(hr_engine *engine, hr_sampler *sampler, const hr_session *session) {
+    double start = hr_cli_now();
+    hr_token token = hr_sample(sampler, hr_session_logits(session));
+    engine->sampling_seconds += hr_cli_now() - start;
+    engine->samples++;
+    return token;
+}
+
+double hr_work_rate(const hr_work *work) {
+    return work->tokens ? (double)work->tokens / work->seconds : 0;
+}

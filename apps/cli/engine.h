@@ -1,0 +1,43 @@
+/* A model as the commands use it: opened from the settings, with its work measured. */
+#ifndef HR_CLI_ENGINE_H
+#define HR_CLI_ENGINE_H
+
+#include "cli.h"
+
+enum { MAX_PHASES = 32 };
+
+/* What one kind of pass has cost so far. */
+typedef struct hr_work {
+    uint64_t tokens, disk_bytes, expert_hits, expert_misses;
+    double seconds, phases[MAX_PHASES];
+} hr_work;
+
+typedef struct hr_engine {
+    hr_model *model;
+    hr_model_info info;
+    bool hide_prompt_bar; /* for a command that draws its own */
+    hr_work prefill, decode;
+    double load_seconds, sampling_seconds;
+    uint64_t samples;
+} hr_engine;
+
+/* `name` is a path or hf:ORG/REPO[:FILE]. The engine must not move; close it even on failure. */
+bool hr_engine_open(hr_engine *engine, const char *name, const hr_settings *settings,
+                    hr_error *err);
+void hr_engine_close(hr_engine *engine);
+
+/* Loads the weights, unless `what` needs more tokens than the context holds. */
+bool hr_engine_load(hr_engine *engine, const char *what, uint64_t tokens, hr_error *err);
+
+/* Adds what happens between the two calls to `work`, which means nothing meanwhile. The caller
+ * takes from work->seconds what it spends outside the model. */
+void hr_engine_begin(const hr_engine *engine, hr_work *work);
+void hr_engine_end(const hr_engine *engine, hr_work *work, uint64_t tokens);
+
+/* hr_sample, timed. */
+hr_token hr_engine_sample(hr_engine *engine, hr_sampler *sampler, const hr_session *session);
+
+/* Tokens a second, or 0 if there were none. */
+double hr_work_rate(const hr_work *work);
+
+#endif

@@ -1,0 +1,315 @@
+/* One table of flags, which drives both parsing and help. */
+#include "cli.h"
+
+#include <ctype.h>
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/random.h>
+
+#define DIGITS "0123456789"
+
+typedef enum value_kind {
+    HEADING,  /* no flag: starts a part of the help */
+    SWITCH,   /* bool */
+    TEXT,     /* const char * */
+    CHOICE,   /* const char *, one of the words in the value's name */
+    NUMBER,   /* uint32_t */
+    POSITIVE, /* uint32_t */
+    SEED,     /* uint64_t */
+    REAL,     /* float */
+    SIZE,     /* uint64_t */
+} value_kind;
+
+typedef struct flag {
+    const char *name;
+    char letter;
+    value_kind kind;
+    const char *value_name;
+    size_t offset;
+    unsigned commands;
+    const char *help;
+} flag;
+
+enum { WORK = RUN | BENCH | EVAL, ENGINE = WORK | INSPECT, ALL = ENGINE | TOKENIZE | PULL };
+
+#define AT(field) offsetof(hr_settings, field)
+#define PART(title)                                                                                \
+    { .kind = HEADING, .help = (title) }
+
+/* clang-format off */
+static const flag flags[] = {
+    PART("Input"),
+    {"--prompt", 'p', TEXT, "TEXT", AT(prompt), RUN | TOKENIZE,
+     "the text; without -p or -f it is read from stdin"},
+    {"--file", 'f', TEXT, "FILE", AT(file), RUN | TOKENIZE | EVAL,
+     "read the text from a file, or - for stdin"},
+    {"--tokens", 0, TEXT, "FILE", AT(eval.tokens), EVAL,
+     "read token ids separated by white space"},
+    {"--max-tokens", 'n', POSITIVE, "N", AT(max_tokens), EVAL, "use only the first N ids"},
+    {"--raw", 0, SWITCH, "", AT(raw), RUN, "continue the text, with no chat template"},
+    {"--chat", 0, SWITCH, "", AT(chat), TOKENIZE, "apply the chat template, as run does"},
+    {"--system", 0, TEXT, "TEXT", AT(system), RUN | TOKENIZE, "a system message for the template"},
+    {"--think", 0, SWITCH, "", AT(think), RUN | TOKENIZE, "ask the template for reasoning"},
+    {"--no-think", 0, SWITCH, "", AT(no_think), RUN | TOKENIZE, "ask it for no reasoning"},
+
+    PART("Reply (sampling defaults come from the model)"),
+    {"--max-tokens", 'n', NUMBER, "N", AT(max_tokens), RUN,
+     "stop after N tokens (default: no limit)"},
+    {"--ignore-eos", 0, SWITCH, "", AT(ignore_eos), RUN, "go on after a stop token"},
+    {"--temp", 0, REAL, "T", AT(sampling.temperature), RUN,
+     "temperature; 0 takes the likeliest token"},
+    {"--top-k", 0, NUMBER, "N", AT(sampling.top_k), RUN,
+     "keep the N likeliest tokens; 0 keeps all"},
+    {"--top-p", 0, REAL, "P", AT(sampling.top_p), RUN,
+     "keep the likeliest that add up to P; 1 keeps all"},
+    {"--min-p", 0, REAL, "P", AT(sampling.min_p), RUN,
+     "keep those at least P times as likely as the best"},
+    {"--repeat-penalty", 0, REAL, "X", AT(sampling.repeat_penalty), RUN,
+     "scale down logits of the reply's tokens; 1 is off"},
+    {"--presence-penalty", 0, REAL, "X", AT(sampling.presence_penalty), RUN,
+     "take X from the logits of the reply's tokens"},
+    {"--frequency-penalty", 0, REAL, "X", AT(sampling.frequency_penalty), RUN,
+     "take X from them once for each occurrence"},
+    {"--penalty-window", 0, NUMBER, "N", AT(sampling.penalty_window), RUN,
+     "penalise only the last N tokens; 0 for all"},
+    {"--seed", 0, SEED, "N", AT(sampling.seed), RUN, "make the reply repeatable (default: random)"},
+
+    PART("Measurement"),
+    {"--prompt", 0, NUMBER, "N", AT(bench.prompt), BENCH,
+     "tokens to prefill; 0 for none (default 512)"},
+    {"--gen", 0, NUMBER, "N", AT(bench.gen), BENCH, "tokens to decode; 0 for none (default 128)"},
+    {"--depth", 0, NUMBER, "N", AT(bench.depth), BENCH, "untimed tokens before both (default 0)"},
+    {"--reps", 0, POSITIVE, "N", AT(bench.reps), BENCH,
+     "repetitions to take the median of (default 3)"},
+    {"--parallel", 0, POSITIVE, "N", AT(options.sessions), BENCH,
+     "sessions to run at once (default 1)"},
+    {"--seed", 0, SEED, "N", AT(bench.seed), BENCH, "seed of the token ids (default 0)"},
+    {"--prefill", 0, NUMBER, "N", AT(eval.prefill), EVAL,
+     "prefill N ids and decode the rest (default: all)"},
+    {"--logits-out", 0, TEXT, "F.npy", AT(eval.logits_out), EVAL,
+     "save the logits: float32, [ids, vocabulary]"},
+    {"--logits-ref", 0, TEXT, "F.npy", AT(eval.logits_ref), EVAL, "compare with saved logits"},
+    {"--reference", 0, TEXT, "MODEL", AT(eval.reference), EVAL, "compare with another model"},
+
+    PART("Engine"),
+    {"--mem", 0, SIZE, "SIZE", AT(options.memory), ENGINE,
+     "cap on all memory, like 6G (default: what is free)"},
+    {"--ctx", 0, NUMBER, "N", AT(options.context), ENGINE,
+     "most tokens in all (default: the model's, if it fits)"},
+    {"--threads", 0, NUMBER, "N", AT(options.threads), ENGINE,
+     "threads that compute (default: the physical cores)"},
+    {"--batch", 0, NUMBER, "N", AT(options.batch), ENGINE,
+     "most prompt tokens a pass (default: from the plan)"},
+    {"--device", 0, TEXT, "auto|cpu", AT(options.device), ENGINE, "where to compute"},
+    {"--isa", 0, TEXT, "NAME", AT(options.isa), ENGINE,
+     "newest instruction set: auto, scalar, avx2, ..."},
+    {"--kv", 0, TEXT, "f16|f32", AT(options.kv), ENGINE, "how attention stores keys and values"},
+    {"--reader", 0, TEXT, "NAME", AT(options.reader), ENGINE,
+     "how weights are read: auto, uring or pread"},
+    {"--buffered", 0, SWITCH, "", AT(options.buffered), ENGINE,
+     "read through the page cache, not by direct I/O"},
+    {"--draft", 0, CHOICE, "auto|off", AT(draft), ENGINE, "there is no drafter: both mean none"},
+
+    PART("General"),
+    {"--revision", 0, TEXT, "REV", AT(revision), ALL,
+     "branch, tag or commit on the hub (default main)"},
+    {"--stats", 0, SWITCH, "", AT(stats), WORK, "print speed, memory and time by phase on stderr"},
+    {"--json", 0, SWITCH, "", AT(json), ALL, "print one JSON object"},
+    {"--help", 'h', SWITCH, "", AT(help), ALL, "print this help"},
+};
+/* clang-format on */
+
+static void set_defaults(hr_settings *settings) {
+    double start = hr_cli_now();
+    uint32_t seed; /* short enough to retype, and exact in any JSON reader */
+    if (getrandom(&seed, sizeof seed, 0) < 0) seed = (uint32_t)(uint64_t)(start * 1e9);
+    *settings = (hr_settings){
+        .start = start,
+        .revision = "main",
+        .options = {.size = sizeof(hr_model_options), .sessions = 1},
+        .sampling = {.size = sizeof(hr_sampling),
+                     .seed = seed,
+                     .temperature = NAN,
+                     .top_p = NAN,
+                     .min_p = NAN,
+                     .top_k = UNSET,
+                     .repeat_penalty = NAN,
+                     .presence_penalty = NAN,
+                     .frequency_penalty = NAN,
+                     .penalty_window = UNSET},
+        .max_tokens = UNSET,
+        .bench = {.prompt = 512, .gen = 128, .reps = 3},
+        .eval = {.prefill = UNSET},
+    };
+}
+
+/* ---- Values -------------------------------------------------------------------------------- */
+
+static bool parse_whole(const char *text, uint64_t least, uint64_t most, uint64_t *value) {
+    if (!*text || text[strspn(text, DIGITS)]) return false;
+    *value = strtoull(text, NULL, 10); /* saturates above any `most` */
+    return *value >= least && *value <= most;
+}
+
+static bool parse_count(const char *text, uint64_t least, uint32_t *count) {
+    uint64_t value;
+    if (!parse_whole(text, least, INT32_MAX, &value)) return false;
+    *count = (uint32_t)value;
+    return true;
+}
+
+static bool parse_real(const char *text, float *value) {
+    char *end;
+    *value = strtof(text, &end);
+    return end != text && !*end && isfinite(*value);
+}
+
+static bool parse_size(const char *text, uint64_t *bytes) {
+    static const char units[] = "kmgt";
+    char *end;
+    double value = strtod(text, &end);
+    if (end != text + strspn(text, DIGITS ".")) return false;
+    end += strspn(end, " ");
+    const char *unit = *end ? strchr(units, tolower((unsigned char)*end)) : NULL;
+    if (unit) {
+        value = ldexp(value, 10 * (int)(unit - units + 1));
+        end += tolower((unsigned char)end[1]) == 'i' ? 2 : 1;
+    }
+    if (tolower((unsigned char)*end) == 'b') end++;
+    if (*end || value < 1 || value > 0x1p60) return false;
+    *bytes = (uint64_t)value;
+    return true;
+}
+
+static bool is_choice(const char *text, const char *choices) {
+    for (size_t length; *choices; choices += length + (choices[length] == '|')) {
+        length = strcspn(choices, "|");
+        if (strlen(text) == length && !strncmp(text, choices, length)) return true;
+    }
+    return false;
+}
+
+/* Stores the value. Returns NULL, or what the text should have been. */
+static const char *store(const flag *row, const char *text, void *field) {
+    switch (row->kind) {
+    case NUMBER: return parse_count(text, 0, field) ? NULL : "a whole number from 0 to 2^31 - 1";
+    case POSITIVE: return parse_count(text, 1, field) ? NULL : "a whole number from 1 to 2^31 - 1";
+    case SEED:
+        return parse_whole(text, 0, INT64_MAX, field) ? NULL : "a whole number from 0 to 2^63 - 1";
+    case REAL: return parse_real(text, field) ? NULL : "a number such as 0.8";
+    case SIZE: return parse_size(text, field) ? NULL : "a size such as 512M, 6G or 6.5GiB";
+    default:
+        *(const char **)field = text;
+        return row->kind == TEXT || is_choice(text, row->value_name) ? NULL : row->value_name;
+    }
+}
+
+/* ---- Names --------------------------------------------------------------------------------- */
+
+enum { LONGEST_NAME = 31 };
+
+static size_t smaller(size_t a, size_t b) {
+    return a < b ? a : b;
+}
+
+static size_t edit_distance(const char *word, const char *name) {
+    size_t length = strnlen(name, LONGEST_NAME), row[LONGEST_NAME + 1];
+    for (size_t i = 0; i <= length; i++)
+        row[i] = i;
+    for (; *word; word++) {
+        size_t diagonal = row[0]++;
+        for (size_t i = 1; i <= length; i++) {
+            size_t replaced = diagonal + (tolower((unsigned char)*word) != name[i - 1]);
+            diagonal = row[i];
+            row[i] = smaller(replaced, smaller(row[i], row[i - 1]) + 1);
+        }
+    }
+    return row[length];
+}
+
+void hr_guess_offer(hr_guess *guess, const char *name) {
+    const char *word = guess->word + strspn(guess->word, "-"), *bare = name + strspn(name, "-");
+    size_t distance = edit_distance(word, bare), shared = smaller(strlen(word), strlen(bare));
+    bool close = distance <= 2 && distance < shared;
+    bool extends = shared >= 3 && !strncmp(word, bare, shared); /* --temperature for --temp */
+    if (!(close || extends) || (guess->best && distance >= guess->distance)) return;
+    guess->best = name;
+    guess->distance = distance;
+}
+
+static const flag *find_flag(const char *name, unsigned commands) {
+    for (const flag *row = flags; row < flags + COUNT(flags); row++) {
+        if (!(row->commands & commands)) continue;
+        if (!strcmp(name, row->name) || (name[1] == row->letter && !name[2])) return row;
+    }
+    return NULL;
+}
+
+static bool refuse_flag(const hr_command *command, const char *name, hr_error *err) {
+    hr_guess guess = {.word = name};
+    for (const flag *row = flags; row < flags + COUNT(flags); row++)
+        if (row->commands & command->bit) hr_guess_offer(&guess, row->name);
+    if (guess.best && !find_flag(name, ALL))
+        return fail_usage(err, "unknown flag %s; did you mean %s?", name, guess.best);
+    return fail_usage(err, "%s has no flag %s; see 'headrace %s --help'", command->name, name,
+                      command->name);
+}
+
+/* ---- The command line ---------------------------------------------------------------------- */
+
+/* Takes the flag at *next, and leaves *next at its last argument. */
+static bool take_flag(const hr_command *command, char ***next, hr_settings *settings,
+                      hr_error *err) {
+    char *name = **next, *value = strchr(name + 2, '=');
+    if (value) *value++ = '\0';
+    const flag *row = find_flag(name, command->bit);
+    if (!row) return refuse_flag(command, name, err);
+    void *field = (char *)settings + row->offset;
+    if (row->kind == SWITCH) {
+        *(bool *)field = true;
+        return !value || fail_usage(err, "%s takes no value", name);
+    }
+    if (!value) value = *++*next;
+    if (!value) return fail_usage(err, "%s needs a value: %s %s", name, name, row->value_name);
+    const char *wanted = store(row, value, field);
+    return !wanted || fail_usage(err, "%s takes %s, not '%s'", name, wanted, value);
+}
+
+bool hr_flags_parse(const hr_command *command, char **arguments, hr_settings *settings,
+                    hr_error *err) {
+    set_defaults(settings);
+    bool flags_ended = false;
+    for (; *arguments && !settings->help; arguments++) {
+        const char *argument = *arguments;
+        if (flags_ended || argument[0] != '-' || !argument[1]) {
+            if (settings->model)
+                return fail_usage(err, "unexpected '%s'; usage: headrace %s %s %s", argument,
+                                  command->name, command->operand, command->synopsis);
+            settings->model = argument;
+        } else if (!strcmp(argument, "--")) {
+            flags_ended = true;
+        } else if (!take_flag(command, &arguments, settings, err)) {
+            return false;
+        }
+    }
+    if (settings->model || settings->help) return true;
+    return fail_usage(err, "%s is missing; usage: headrace %s %s %s", command->operand,
+                      command->name, command->operand, command->synopsis);
+}
+
+void hr_flags_print_help(const hr_command *command) {
+    printf("Usage: headrace %s %s %s\n\n%s.\n", command->name, command->operand, command->synopsis,
+           command->help);
+    const char *heading = NULL;
+    for (const flag *row = flags; row < flags + COUNT(flags); row++) {
+        if (row->kind == HEADING) heading = row->help;
+        if (!(row->commands & command->bit)) continue;
+        if (heading) printf("\n%s:\n", heading);
+        heading = NULL;
+        int width = row->letter ? printf("  -%c, ", row->letter) : printf("  ");
+        width += printf("%s %s", row->name, row->value_name);
+        printf("%*s%s\n", 26 - width, "", row->help);
+    }
+}

@@ -1,0 +1,188 @@
+/* headrace run: one reply, printed as it grows. */
+#include "input.h"
+#include "report.h"
+#include "terminal.h"
+
+#include <inttypes.h>
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define REPLACEMENT "\xef\xbf\xbd"
+
+typedef struct reply {
+    const hr_settings *settings;
+    hr_engine engine;
+    const hr_tokenizer *tokenizer;
+    hr_sampler *sampler;
+    hr_session *session;
+    hr_ids prompt;
+
+    hr_token *tokens;
+    size_t count;
+    char *text; /* whole characters */
+    size_t length, capacity, printed;
+    char pending[4]; /* the start of a character that the next token may finish */
+    size_t pending_length;
+    const char *ending; /* "stop", "length" or "context"; NULL until then */
+    double first_token_seconds;
+} reply;
+
+/* ---- Text ---------------------------------------------------------------------------------- */
+
+static void append(reply *r, const char *bytes, size_t length) {
+    if (r->length + length > r->capacity) {
+        r->capacity = 2 * (r->length + length);
+        r->text = hr_cli_need(realloc(r->text, r->capacity));
+    }
+    memcpy(r->text + r->length, bytes, length);
+    r->length += length;
+}
+
+static void take_byte(reply *r, char byte) {
+    r->pending[r->pending_length++] = byte;
+    for (int size; r->pending_length && (size = hr_cli_character(r->pending, r->pending_length));) {
+        size_t used = (size_t)abs(size);
+        if (size > 0)
+            append(r, r->pending, used);
+        else
+            append(r, REPLACEMENT, strlen(REPLACEMENT));
+        r->pending_length -= used;
+        memmove(r->pending, r->pending + used, r->pending_length);
+    }
+}
+
+static bool print_new_text(reply *r, hr_error *err) {
+    if (r->settings->json || r->printed == r->length) return true;
+    size_t from = r->printed;
+    r->printed = r->length;
+    return hr_terminal_write(r->text + from, r->length - from, err);
+}
+
+static void take_token(reply *r, hr_token token) {
+    r->tokens[r->count++] = token;
+    if (hr_token_is_control(r->tokenizer, token)) return;
+    size_t length;
+    const char *bytes = hr_token_bytes(r->tokenizer, token, &length);
+    for (size_t i = 0; i < length; i++)
+        take_byte(r, bytes[i]);
+}
+
+/* ---- Generation ---------------------------------------------------------------------------- */
+
+static bool choose_next(reply *r, hr_error *err) {
+    hr_token token = hr_engine_sample(&r->engine, r->sampler, r->session);
+    if (!r->count) r->first_token_seconds = hr_cli_now() - r->settings->start;
+    if (!r->settings->ignore_eos && hr_token_is_stop(r->tokenizer, token)) {
+        r->ending = "stop";
+        return true;
+    }
+    take_token(r, token);
+    if (r->count == r->settings->max_tokens)
+        r->ending = "length";
+    else if (r->prompt.count + r->count > r->engine.info.context)
+        r->ending = "context";
+    return print_new_text(r, err);
+}
+
+static bool decode(reply *r, hr_error *err) {
+    hr_work *work = &r->engine.decode;
+    uint64_t passes = 0;
+    bool ok = true;
+    hr_engine_begin(&r->engine, work);
+    while (ok && !r->ending) {
+        double start = hr_cli_now();
+        ok = choose_next(r, err);
+        work->seconds -= hr_cli_now() - start;
+        if (!ok || r->ending) break;
+        ok = hr_session_feed(r->session, &r->tokens[r->count - 1], 1, err);
+        passes++;
+    }
+    hr_engine_end(&r->engine, work, passes);
+    if (r->pending_length) append(r, REPLACEMENT, strlen(REPLACEMENT));
+    ok = ok && print_new_text(r, err);
+    hr_terminal_end_line();
+    return ok;
+}
+
+static bool prefill(reply *r, hr_error *err) {
+    if (!hr_engine_load(&r->engine, "the prompt", r->prompt.count, err)) return false;
+    r->session = hr_session_create(r->engine.model, err);
+    if (!r->session) return false;
+    r->tokens = hr_cli_alloc(r->engine.info.context - r->prompt.count + 1, sizeof *r->tokens);
+    if (r->settings->max_tokens == 0) r->ending = "length";
+    hr_engine_begin(&r->engine, &r->engine.prefill);
+    bool ok = hr_session_feed(r->session, r->prompt.tokens, r->prompt.count, err);
+    hr_engine_end(&r->engine, &r->engine.prefill, r->prompt.count);
+    return ok;
+}
+
+/* ---- The command --------------------------------------------------------------------------- */
+
+static hr_sampling choose_sampling(const hr_tokenizer *tokenizer, const hr_sampling *given) {
+    hr_sampling sampling = HR_INIT(hr_sampling);
+    hr_sampling_defaults(tokenizer, &sampling);
+    sampling.seed = given->seed;
+    if (!isnan(given->temperature)) sampling.temperature = given->temperature;
+    if (given->top_k != UNSET) sampling.top_k = given->top_k;
+    if (!isnan(given->top_p)) sampling.top_p = given->top_p;
+    if (!isnan(given->min_p)) sampling.min_p = given->min_p;
+    if (!isnan(given->repeat_penalty)) sampling.repeat_penalty = given->repeat_penalty;
+    if (!isnan(given->presence_penalty)) sampling.presence_penalty = given->presence_penalty;
+    if (!isnan(given->frequency_penalty)) sampling.frequency_penalty = given->frequency_penalty;
+    if (given->penalty_window != UNSET) sampling.penalty_window = given->penalty_window;
+    return sampling;
+}
+
+/* All that can go wrong with the user's input does so here, before any weight is read. */
+static bool prepare(reply *r, const char *text, hr_error *err) {
+    const hr_settings *settings = r->settings;
+    if (!*text && !settings->raw)
+        return fail_usage(err, "the prompt is empty; give it with -p TEXT, -f FILE or on stdin");
+    if (!hr_engine_open(&r->engine, settings->model, settings, err)) return false;
+    r->tokenizer = hr_model_tokenizer(r->engine.model, err);
+    if (!r->tokenizer) return false;
+    hr_sampling sampling = choose_sampling(r->tokenizer, &settings->sampling);
+    r->sampler = hr_sampler_create(&sampling, r->engine.info.vocabulary, err);
+    if (!r->sampler) return false;
+    bool ok = settings->raw ? hr_encode(r->tokenizer, text, strlen(text), HR_ENCODE_BOS,
+                                        &r->prompt.tokens, &r->prompt.count, err)
+                            : hr_input_encode_chat(settings, r->tokenizer, text, &r->prompt, err);
+    return ok && (r->prompt.count || fail_usage(err, "the prompt is empty; give some text"));
+}
+
+static bool report_reply(const reply *r, hr_error *err) {
+    if (!strcmp(r->ending, "context"))
+        hr_terminal_note("the reply stops here, for the context of %" PRIu32 " tokens is full",
+                         r->engine.info.context);
+    json_t *report = hr_report_work(&r->engine);
+    if (r->engine.samples) hr_report_real(report, "first_token_seconds", r->first_token_seconds);
+    if (r->settings->stats) hr_report_print_stats(report);
+    bool ok = true;
+    if (r->settings->json) {
+        hr_report_count(report, "seed", r->settings->sampling.seed);
+        hr_report_text(report, "finish", r->ending);
+        hr_report_set(report, "tokens", hr_report_ids(r->tokens, r->count));
+        hr_report_set(report, "text", json_stringn(r->text ? r->text : "", r->length));
+        ok = hr_report_print_json(report, err);
+    }
+    json_decref(report);
+    return ok;
+}
+
+bool hr_cli_run(const hr_settings *settings, hr_error *err) {
+    char *text = hr_input_prompt(settings, !settings->raw, err);
+    if (!text) return false;
+    reply r = {.settings = settings};
+    bool ok = prepare(&r, text, err);
+    free(text);
+    ok = ok && prefill(&r, err) && decode(&r, err) && report_reply(&r, err);
+    free(r.text);
+    free(r.tokens);
+    hr_free(r.prompt.tokens);
+    hr_sampler_destroy(r.sampler);
+    if (r.session) hr_session_destroy(r.session);
+    hr_engine_close(&r.engine);
+    return ok;
+}
