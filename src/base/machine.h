@@ -1,0 +1,17 @@
+/* What Linux lets this process have. `root` stands in front of /proc and /sys: "" but in tests. */
+#ifndef HR_BASE_MACHINE_H
+#define HR_BASE_MACHINE_H
+
+#include "base/base.h"
+
+/* Bytes that the process can still take without swapping or passing a cgroup's limit. Page cache
+ * counts as free. 0 if Linux does not say. */
+uint64_t hr_available_memory(const char *root);
+
+/* Physical cores that the affinity mask and the cgroup's quota allow; at least 1. */
+uint32_t hr_usable_cores(const char *root);
+
+uint64_t hr_resident_bytes(void);
+uint64_t hr_peak_resident_bytes(void);
+
+#endif

@@ -1,0 +1,35 @@
+#include "base/pages.h"
+
+#include <errno.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+static size_t whole_pages(size_t bytes) {
+    return hr_round_up(HR_MAX(bytes, 1), (size_t)sysconf(_SC_PAGESIZE));
+}
+
+void *hr_pages_map(size_t bytes, hr_error *err) {
+    size_t size = whole_pages(bytes);
+    char *raw = mmap(NULL, size + HR_HUGE_PAGE, PROT_READ | PROT_WRITE,
+                     MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (raw == MAP_FAILED) {
+        hr_set_error(err, HR_ERROR_MEMORY, "the system refused %s of memory (%s); lower --mem",
+                     hr_size(bytes).text, strerror(errno));
+        return NULL;
+    }
+    size_t lead = -(uintptr_t)raw % HR_HUGE_PAGE;
+    if (lead) munmap(raw, lead);
+    munmap(raw + lead + size, HR_HUGE_PAGE - lead);
+    madvise(raw + lead, size, MADV_HUGEPAGE); /* only a wish */
+    return raw + lead;
+}
+
+void hr_pages_unmap(void *pages, size_t bytes) {
+    if (pages) munmap(pages, whole_pages(bytes));
+}
+
+void hr_pages_trim(void *pages, size_t bytes, size_t keep) {
+    keep = hr_round_up(keep, HR_HUGE_PAGE);
+    if (keep < bytes) madvise((char *)pages + keep, bytes - keep, MADV_DONTNEED);
+}

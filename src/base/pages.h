@@ -1,0 +1,17 @@
+/* Memory straight from the kernel, in huge pages where it grants them. Unlike the heap's, it costs
+ * nothing until touched and leaves the resident set at once when given back. */
+#ifndef HR_BASE_PAGES_H
+#define HR_BASE_PAGES_H
+
+#include "base/base.h"
+
+#define HR_HUGE_PAGE (2 * HR_MIB)
+
+/* Zeroed, and aligned to a huge page. */
+void *hr_pages_map(size_t bytes, hr_error *err);
+void hr_pages_unmap(void *pages, size_t bytes);
+
+/* Gives back every huge page of a mapping that lies wholly past its first `keep` bytes. */
+void hr_pages_trim(void *pages, size_t bytes, size_t keep);
+
+#endif

@@ -1,0 +1,63 @@
+#include "store/store.h"
+
+#include <assert.h>
+#include <unistd.h>
+
+#include "base/pages.h"
+
+bool hr_store_open(hr_store *store, const hr_source *source, const hr_catalogue *catalogue,
+                   hr_reader_kind reader, bool buffered, hr_error *err) {
+    *store = (hr_store){.reader = hr_reader_create(reader, buffered, err)};
+    if (!store->reader) return false;
+    for (uint32_t file = 0; file < hr_source_file_count(source); file++) {
+        uint64_t bytes;
+        if (!hr_reader_add_file(store->reader, hr_source_file(source, file, &bytes), err))
+            return false;
+    }
+    store->cache = hr_cache_create(catalogue, store->reader, err);
+    return store->cache;
+}
+
+void hr_store_close(hr_store *store) {
+    hr_cache_destroy(store->cache);
+    hr_weights_free(&store->weights);
+    hr_reader_destroy(store->reader);
+}
+
+bool hr_store_set_pool(hr_store *store, size_t bytes, hr_error *err) {
+    assert(!store->lent);
+    store->pool = bytes;
+    return hr_cache_reserve(store->cache, bytes, err);
+}
+
+size_t hr_store_lendable(const hr_store *store) {
+    return store->pool - store->lent - hr_cache_get_sizes(store->cache).least;
+}
+
+size_t hr_loan_bytes(size_t bytes) {
+    return hr_round_up(bytes, (size_t)sysconf(_SC_PAGESIZE));
+}
+
+static void set_lent(hr_store *store, size_t bytes) {
+    store->lent = bytes;
+    hr_cache_resize(store->cache, store->pool - bytes);
+}
+
+void *hr_store_borrow(hr_store *store, size_t bytes, hr_error *err) {
+    bytes = hr_loan_bytes(bytes);
+    if (bytes > hr_store_lendable(store)) {
+        hr_set_error(err, HR_ERROR_MEMORY,
+                     "the memory budget has no room for another %s; raise --mem or end a session",
+                     hr_size(bytes).text);
+        return NULL;
+    }
+    void *memory = hr_pages_map(bytes, err);
+    if (memory) set_lent(store, store->lent + bytes);
+    return memory;
+}
+
+void hr_store_repay(hr_store *store, void *memory, size_t bytes) {
+    if (!memory) return;
+    hr_pages_unmap(memory, bytes);
+    set_lent(store, store->lent - hr_loan_bytes(bytes));
+}

@@ -1,0 +1,33 @@
+/* The store owns every large allocation, so that one ledger can keep the budget. */
+#ifndef HR_STORE_STORE_H
+#define HR_STORE_STORE_H
+
+#include "store/cache.h"
+#include "store/plan.h"
+#include "store/table.h"
+
+typedef struct hr_store {
+    hr_reader *reader;
+    hr_weights weights;
+    hr_cache *cache;
+    size_t pool, lent; /* the cache has the difference, and never less than its minimum */
+} hr_store;
+
+/* Opens the files and finds the experts. Close the store even if this fails. */
+bool hr_store_open(hr_store *store, const hr_source *source, const hr_catalogue *catalogue,
+                   hr_reader_kind reader, bool buffered, hr_error *err);
+void hr_store_close(hr_store *store);
+
+/* Sets the pool of a store that has lent nothing, and empties the cache. */
+bool hr_store_set_pool(hr_store *store, size_t bytes, hr_error *err);
+
+size_t hr_store_lendable(const hr_store *store);
+
+/* What a loan of `bytes` takes from the pool. */
+size_t hr_loan_bytes(size_t bytes);
+
+/* Zeroed, sector-aligned memory at the expert cache's expense. Not during an expert request. */
+void *hr_store_borrow(hr_store *store, size_t bytes, hr_error *err);
+void hr_store_repay(hr_store *store, void *memory, size_t bytes);
+
+#endif

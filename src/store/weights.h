@@ -1,0 +1,56 @@
+/* The weights that stay in memory. A model declares them first, which costs nothing and tells the
+ * plan their size; they are read later, all at once. */
+#ifndef HR_STORE_WEIGHTS_H
+#define HR_STORE_WEIGHTS_H
+
+#include "format/catalogue.h"
+#include "io/reader.h"
+
+/* Kernels may read, and ignore, this many bytes past the end of any plane that the store holds. */
+enum { HR_PLANE_SLACK = 64 };
+
+typedef enum hr_weight_use {
+    HR_AS_STORED,     /* a matrix, in the file's own type */
+    HR_AS_FLOATS,     /* a small tensor, decoded to f32 with its fix applied */
+    HR_AS_TRANSPOSED, /* the same, with rows and columns exchanged */
+} hr_weight_use;
+
+typedef struct hr_weight {
+    hr_matrix matrix; /* the planes are NULL until loaded */
+    hr_tensor tensor;
+    hr_weight_use use;
+    struct hr_weight *next;
+} hr_weight;
+
+typedef struct hr_weights {
+    hr_weight *first, *last;
+    uint8_t *arena;
+    size_t bytes; /* of the arena */
+} hr_weights;
+
+/* Counts the bytes of a load for the caller's progress bar. */
+typedef struct hr_meter {
+    hr_progress_fn *report;
+    void *user;
+    uint64_t done, total;
+} hr_meter;
+
+/* Fails if the caller cancels. */
+bool hr_meter_add(hr_meter *meter, uint64_t bytes, hr_error *err);
+
+static inline const float *hr_floats(const hr_weight *weight) {
+    return (const float *)weight->matrix.plane[HR_CODES];
+}
+
+const hr_weight *hr_weights_add(hr_weights *weights, const hr_tensor *tensor, hr_weight_use use,
+                                hr_error *err);
+
+/* What the meter will count. */
+uint64_t hr_weights_file_bytes(const hr_weights *weights);
+
+/* After a failure nothing is loaded, and it may be tried again. */
+bool hr_weights_load(hr_weights *weights, hr_reader *reader, hr_meter *meter, hr_error *err);
+void hr_weights_unload(hr_weights *weights);
+void hr_weights_free(hr_weights *weights);
+
+#endif
