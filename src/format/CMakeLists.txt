@@ -1,4 +1,5 @@
 hr_room(format
         SOURCES file.c json.c contents.c gguf.c gguf_meta.c safetensors.c folder.c source.c
+                families.c settings.c geometry.c rope.c planes.c catalogue.c
         USES hr_quant
         PACKAGES jansson>=2.14)

@@ -87,7 +87,7 @@ static bool set_with_nuls(json_t *object, const char *key, json_t *value) {
 }
 
 /* False if memory runs out. jansson has bounded the depth. */
-static bool restore_nuls(json_t *json) { // NOLINT(misc-no-recursion)
+static bool restore_nuls(json_t *json) {
     for (size_t i = 0; i < json_array_size(json); i++)
         if (!restore_nuls(json_array_get(json, i))) return false;
     void *member = json_object_iter(json);
