@@ -76,6 +76,11 @@ static const hr_raw_tensor *find(const hr_catalogue *c, request r, const hr_nami
     return NULL;
 }
 
+static const hr_raw_tensor *peek(const hr_catalogue *c, int layer, const char *name) {
+    const hr_naming *row;
+    return find(c, (request){layer, name, 0}, &row, NULL);
+}
+
 /* ---- Look-ups ------------------------------------------------------------------------------ */
 
 static hr_fix fix_of(const hr_catalogue *c, hr_role role) {
@@ -212,13 +217,18 @@ static void find_prefixes(hr_catalogue *c) {
     snprintf(c->layers, sizeof c->layers, "%s%s", c->trunk, gguf ? "blk." : "layers.");
 }
 
+/* llama.cpp's converter may write a full_attention_interval of 4 whatever the model has. */
+static void find_gguf_mixers(hr_catalogue *c) {
+    for (int layer = 0; layer < (int)c->geometry.layers; layer++)
+        if (peek(c, layer, "ssm_conv1d")) c->geometry.mixer[layer] = HR_MIXER_DELTA;
+}
+
 /* mlx-lm adds the 1 to the norms in the step that turns a convolution into [channels, taps, 1]. */
 static bool has_offset_norms(const hr_catalogue *c) {
     if (!(c->family->traits & HR_HAS_OFFSET_NORMS) || c->source->format == HR_FORMAT_GGUF)
         return false;
     for (int layer = 0; layer < (int)c->geometry.layers; layer++) {
-        const hr_naming *row;
-        const hr_raw_tensor *conv = find(c, (request){layer, "ssm_conv1d", 0}, &row, NULL);
+        const hr_raw_tensor *conv = peek(c, layer, "ssm_conv1d");
         if (conv) return conv->shape.size[2] != 1;
     }
     return c->source->format == HR_FORMAT_HF;
@@ -226,8 +236,7 @@ static bool has_offset_norms(const hr_catalogue *c) {
 
 /* A stored head is always used. One that config.json calls for must not be missed in silence. */
 static bool has_tied_head(const hr_catalogue *c, const hr_settings *settings) {
-    const hr_naming *row;
-    if (find(c, (request){HR_NO_LAYER, "output", 0}, &row, NULL)) return false;
+    if (peek(c, HR_NO_LAYER, "output")) return false;
     const json_t *outer = json_object_get(c->source->config, "tie_word_embeddings");
     const json_t *inner = hr_setting_json(settings, "tie_word_embeddings");
     return json_is_true(outer) || json_is_true(inner) ||
@@ -259,6 +268,7 @@ static bool read_catalogue(hr_catalogue *c, hr_error *err) {
     hr_read_geometry(&settings, &c->geometry);
     if (settings.failed) return false;
     find_prefixes(c);
+    if (c->source->format == HR_FORMAT_GGUF) find_gguf_mixers(c);
     c->offset_norms = has_offset_norms(c);
     c->geometry.tied_head = has_tied_head(c, &settings);
     return survey(c, &settings) && check_embedding(c, err) && check_last_layer(c, err);

@@ -119,17 +119,10 @@ static void read_layer_types(hr_settings *s, const json_t *types, hr_geometry *g
 static void read_mixers(hr_settings *s, hr_geometry *g) {
     const json_t *types = hr_setting_json(s, "layer_types");
     if (types) read_layer_types(s, types, g);
-    if (types || !has(s, HR_HAS_DELTA)) return;
-
-    const char *key = "full_attention_interval";
-    uint32_t interval = hr_setting_count(s, key, key, 4, UINT32_MAX);
-    hr_meta_array listed = {0};
-    hr_setting_items(s, "attention.recurrent_layers", &listed);
-    for (size_t i = 0; i < g->layers; i++) {
-        int64_t recurrent = (i + 1) % interval != 0;
-        hr_meta_next_int(&listed, &recurrent);
-        if (recurrent) g->mixer[i] = HR_MIXER_DELTA;
-    }
+    if (types || !has(s, HR_HAS_DELTA) || !s->config) return;
+    uint32_t interval = hr_setting_count(s, NULL, "full_attention_interval", 4, HR_MAX_LAYERS);
+    for (size_t i = 0; i < g->layers; i++)
+        if ((i + 1) % interval) g->mixer[i] = HR_MIXER_DELTA;
 }
 
 /* Settings that no family's forward pass heeds: any other value would give wrong text in silence.

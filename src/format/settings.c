@@ -110,22 +110,19 @@ const json_t *hr_setting_json(const hr_settings *settings, const char *json) {
     return json_is_null(value) ? NULL : value;
 }
 
-bool hr_setting_items(const hr_settings *settings, const char *gguf, hr_meta_array *out) {
-    return hr_meta_items(settings->source, key_of(settings, gguf, NULL).text, out);
-}
-
 bool hr_setting_exists(const hr_settings *settings, const char *gguf, const char *json) {
     if (settings->config) return json && hr_setting_json(settings, json);
     return gguf && hr_metadata_has(&settings->source->metadata, key_of(settings, gguf, NULL).text);
 }
 
 /* Converters may write a value once for each layer. */
-static double same_in_every_layer(hr_settings *settings, const char *gguf) {
+static double same_in_every_layer(hr_settings *settings, const char *name) {
     hr_meta_array items;
     int64_t first, next;
-    if (!hr_setting_items(settings, gguf, &items) || !hr_meta_next_int(&items, &first)) return NAN;
+    if (!hr_meta_items(settings->source, name, &items) || !hr_meta_next_int(&items, &first))
+        return NAN;
     while (hr_meta_next_int(&items, &next))
-        if (next != first) hr_settings_refuse(settings, "a different %s in each layer", gguf);
+        if (next != first) hr_settings_refuse(settings, "a different %s in each layer", name);
     return (double)first;
 }
 
@@ -139,7 +136,7 @@ double hr_setting_number(hr_settings *settings, const char *gguf, const char *js
         if (json_is_number(value)) number = json_number_value(value);
         if (json_is_boolean(value)) number = json_is_true(value);
     } else if (!hr_meta_float(settings->source, name.text, &number)) {
-        number = same_in_every_layer(settings, gguf);
+        number = same_in_every_layer(settings, name.text);
     }
     if (!isnan(number)) return number;
     hr_settings_unsound(settings, "%s is not a number or a boolean", name.text);

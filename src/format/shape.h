@@ -11,7 +11,7 @@ enum {
     HR_MAX_CONTEXT = 1 << 27,
 };
 
-/* Fills all but the two fields that the tensors decide: tied_head, and a GGUF's vocabulary. */
+/* Fills all but what the tensors decide: tied_head, and a GGUF's vocabulary and mixers. */
 void hr_read_geometry(hr_settings *settings, hr_geometry *geometry);
 
 /* Fills the attention's rope_* from its head size, and lengthens the context under YaRN. */
