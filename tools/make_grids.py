@@ -26,7 +26,7 @@ LEVELS = {
 }
 
 
-def pack(values: list[int], levels: list[int]) -> int:
+def pack(values: list[int], levels: tuple[float, ...]) -> int:
     """Four values take a byte each; eight take a nibble each, as indices into the levels."""
     if len(values) == 8:
         values = [levels.index(values[j]) | levels.index(values[j + 4]) << 4 for j in range(4)]
@@ -46,10 +46,10 @@ def main() -> None:
         items = ", ".join(map(str, levels))
         parts.append(f"const int8_t hr_{name}_levels[{len(levels)}] = {{\n    {items},\n}};\n")
     for name, kind in GRIDS.items():
-        kind.init_grid()
+        kind.init_grid()  # type: ignore[no-untyped-call]
         assert kind.grid is not None
         rows = kind.grid.reshape(kind.grid_shape).astype(int).tolist()
-        parts.append(grid_table(name, [pack(row, list(kind.grid_map)) for row in rows]))
+        parts.append(grid_table(name, [pack(row, kind.grid_map) for row in rows]))
     TARGET.write_text("\n".join(parts) + "// clang-format on\n", encoding="utf-8")
 
 

@@ -173,10 +173,11 @@ static const hr_naming *naming_of(const hr_catalogue *c, const char *name_in_lay
 /* A bias or a layer that nobody asks for would give wrong text in silence. Layers from
  * geometry.layers up to `stored_layers` are drafters, which have tensors of their own. */
 static bool survey_tensor(hr_catalogue *c, const char *name, double stored_layers, hr_error *err) {
-    const char *number = after(name, c->layers), *rest = number ? after(number, "#.") : NULL;
+    size_t prefix = strlen(c->layers);
+    const char *rest = strncmp(name, c->layers, prefix) == 0 ? after(name + prefix, "#.") : NULL;
     bool used = !hr_ends_with(name, "lm_head.bias") && strcmp(name, "output.bias") != 0;
     if (rest) {
-        unsigned long layer = strtoul(number, NULL, 10);
+        unsigned long layer = strtoul(name + prefix, NULL, 10);
         if ((double)layer >= stored_layers)
             return hr_fail(err, HR_ERROR_FORMAT,
                            "%s has the tensor %s, but its %s gives only %u layers" HR_FETCH_AGAIN,

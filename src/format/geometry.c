@@ -105,9 +105,7 @@ static void read_layer_types(hr_settings *s, const json_t *types, hr_geometry *g
         return;
     }
     for (size_t i = 0; i < g->layers; i++) {
-        const json_t *item = json_array_get(types, i);
-        hr_span type = {json_is_string(item) ? json_string_value(item) : "",
-                        json_string_length(item)};
+        hr_span type = hr_json_span(json_array_get(types, i));
         if (has(s, HR_HAS_DELTA) && hr_span_is(type, "linear_attention"))
             g->mixer[i] = HR_MIXER_DELTA;
         else if (!hr_span_is(type, "full_attention") && !hr_span_is(type, "attention"))

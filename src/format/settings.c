@@ -14,6 +14,11 @@ bool hr_span_is(hr_span span, const char *text) {
     return span.length == strlen(text) && strncasecmp(span.bytes, text, span.length) == 0;
 }
 
+hr_span hr_json_span(const json_t *string) {
+    return (hr_span){json_is_string(string) ? json_string_value(string) : "",
+                     json_string_length(string)};
+}
+
 /* ---- Faults -------------------------------------------------------------------------------- */
 
 static void report(hr_settings *settings, hr_status status, const char *format, va_list args) {
@@ -48,17 +53,13 @@ void hr_settings_refuse(hr_settings *settings, const char *format, ...) {
 
 /* ---- The family ---------------------------------------------------------------------------- */
 
-static hr_span json_span(const json_t *string) {
-    return (hr_span){json_string_value(string), json_string_length(string)};
-}
-
 static const char *family_name(const hr_settings *settings, const hr_family *family) {
     return settings->config ? family->model_type : family->architecture;
 }
 
 static bool fail_family(const hr_settings *settings, hr_span name) {
     const char *path = settings->source->path;
-    if (!name.bytes)
+    if (!name.length)
         return hr_fail(settings->err, HR_ERROR_FORMAT,
                        "%s does not state its architecture (%s)" HR_FETCH_AGAIN, path,
                        settings->config ? "model_type in config.json" : "general.architecture");
@@ -79,11 +80,10 @@ bool hr_settings_open(hr_settings *settings, const hr_source *source, hr_error *
     *settings = (hr_settings){.source = source, .err = err};
     settings->config = json_is_object(text_model) ? text_model : source->config;
 
-    hr_span name = json_span(json_object_get(source->config, "model_type"));
+    hr_span name = hr_json_span(json_object_get(source->config, "model_type"));
     hr_meta_string(source, "general.architecture", &name);
     hr_span stem = name;
-    if (settings->config && name.bytes && hr_ends_with(name.bytes, "_text"))
-        stem.length -= strlen("_text");
+    if (settings->config && hr_ends_with(name.bytes, "_text")) stem.length -= strlen("_text");
     for (const hr_family *family = hr_families; family->architecture; family++)
         if (hr_span_is(stem, family_name(settings, family))) settings->family = family;
     return settings->family || fail_family(settings, name);
@@ -171,8 +171,10 @@ hr_span hr_setting_text(hr_settings *settings, const char *gguf, const char *jso
                         const char *fallback) {
     if (hr_setting_exists(settings, gguf, json)) {
         key name = key_of(settings, gguf, json);
-        hr_span text = json_span(hr_setting_json(settings, name.text));
-        if (text.bytes || hr_meta_string(settings->source, name.text, &text)) return text;
+        const json_t *value = hr_setting_json(settings, name.text);
+        hr_span text = hr_json_span(value);
+        if (json_is_string(value) || hr_meta_string(settings->source, name.text, &text))
+            return text;
         hr_settings_unsound(settings, "%s is not a string", name.text);
     }
     return (hr_span){fallback, strlen(fallback)};

@@ -41,6 +41,7 @@ void hr_settings_unsound(hr_settings *settings, const char *format, ...) HR_PRIN
 void hr_settings_refuse(hr_settings *settings, const char *format, ...) HR_PRINTF(2);
 
 bool hr_span_is(hr_span span, const char *text); /* in either letter case */
+hr_span hr_json_span(const json_t *string);      /* empty for all but a string */
 
 /* The arguments of "%.*s", for text of any length. */
 #define HR_SHOWN(span) (int)HR_MIN((span).length, 60), (span).bytes

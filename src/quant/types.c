@@ -88,7 +88,8 @@ static void decode_floats(const hr_matrix *matrix, size_t row, float *out) {
 
 static void decode_blocks(const hr_matrix *matrix, size_t row, float *out) {
     const hr_type_info *type = &hr_types[matrix->layout.type];
-    for (size_t index = 0; index < matrix->layout.cols / type->block; index++) {
+    size_t blocks = matrix->layout.cols / type->block;
+    for (size_t index = 0; index < blocks; index++) {
         hr_block block;
         type->unpack(matrix, row, index, &block);
         for (size_t e = 0; e < type->block; e++) {
