@@ -18,7 +18,7 @@ struct hr_tokenizer {
     hr_token bos; /* or HR_NO_TOKEN */
     hr_sampling sampling;
 
-    json_t *special_tokens;  /* the template's variables bos_token, eos_token and the like */
+    json_t *variables;       /* what every template is given: bos_token, eos_token and defaults */
     json_t *templates;       /* sources by name: "default", "tool_use" */
     char *path;              /* of the model, for messages */
     hr_error template_error; /* why the templates could not be read, unless HR_OK */
@@ -41,12 +41,6 @@ bool hr_load_templates(hr_tokenizer *tokenizer, const hr_source *source, const j
 /* With `bos`, the tokens of a model that uses BOS begin with it, once. */
 bool hr_encode_input(const hr_tokenizer *tokenizer, const hr_input *input, bool bos,
                      hr_token **tokens, size_t *count, hr_error *err);
-
-/* Empty for anything but a string. */
-static inline hr_span hr_json_span(const json_t *json) {
-    return json_is_string(json) ? (hr_span){json_string_value(json), json_string_length(json)}
-                                : hr_span_of("");
-}
 
 /* Stores `value`, which may be the NULL of a failed allocation, and takes its reference. */
 static inline bool hr_json_put(json_t *object, const char *key, json_t *value, hr_error *err) {

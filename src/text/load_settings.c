@@ -84,9 +84,8 @@ static bool load_specials(hr_tokenizer *tokenizer, const files *f, hr_error *err
         hr_token token = find_special(vocab, f, &specials[i]);
         if (token == HR_NO_TOKEN) continue;
         hr_span text = hr_vocab_bytes(vocab, token);
-        if (hr_utf8_check(text, NULL) &&
-            !hr_json_put(tokenizer->special_tokens, specials[i].variable,
-                         json_stringn(text.bytes, text.length), err))
+        if (hr_utf8_check(text, NULL) && !hr_json_put(tokenizer->variables, specials[i].variable,
+                                                      json_stringn(text.bytes, text.length), err))
             return false;
     }
     return true;

@@ -7,9 +7,10 @@
 static bool load(hr_tokenizer *tokenizer, const hr_source *source, hr_error *err) {
     tokenizer->bos = HR_NO_TOKEN;
     tokenizer->path = strdup(hr_source_path(source));
-    tokenizer->special_tokens = json_object();
+    tokenizer->variables =
+        json_pack("{s:n, s:n, s:b}", "tools", "documents", "add_generation_prompt", true);
     tokenizer->templates = json_object();
-    if (!tokenizer->path || !tokenizer->special_tokens || !tokenizer->templates)
+    if (!tokenizer->path || !tokenizer->variables || !tokenizer->templates)
         return hr_fail(err, HR_ERROR_MEMORY, "out of memory for the tokenizer");
     json_t *config;
     if (!hr_source_json(source, "tokenizer_config.json", &config, err)) return false;
@@ -50,7 +51,7 @@ void hr_tokenizer_close(hr_tokenizer *tokenizer) {
     hr_added_free(&tokenizer->added);
     hr_added_free(&tokenizer->added_normalized);
     hr_splitter_free(&tokenizer->splitter);
-    json_decref(tokenizer->special_tokens);
+    json_decref(tokenizer->variables);
     json_decref(tokenizer->templates);
     free(tokenizer->path);
     free(tokenizer);

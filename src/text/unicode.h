@@ -1,4 +1,4 @@
-/* UTF-8: checking, stepping, white space and normalisation. */
+/* Spans of text, and UTF-8: checking, stepping, white space and normalisation. */
 #ifndef HR_TEXT_UNICODE_H
 #define HR_TEXT_UNICODE_H
 
@@ -20,6 +20,12 @@ static inline bool hr_span_equal(hr_span a, hr_span b) {
 
 static inline bool hr_span_is(hr_span span, const char *string) {
     return hr_span_equal(span, hr_span_of(string));
+}
+
+/* Empty for anything but a string. */
+static inline hr_span hr_json_span(const json_t *json) {
+    return json_is_string(json) ? (hr_span){json_string_value(json), json_string_length(json)}
+                                : hr_span_of("");
 }
 
 /* Byte order, which for UTF-8 is the order of code points. */

@@ -1,0 +1,92 @@
+/* A conversation, and its way through the model's template to tokens. */
+#include "text/chat.h"
+
+#include <stdlib.h>
+
+#include "text/internal.h"
+
+struct hr_chat {
+    json_t *variables;
+};
+
+hr_chat *hr_chat_create(hr_error *err) {
+    hr_chat *chat = hr_alloc(1, sizeof *chat, err);
+    if (!chat) return NULL;
+    chat->variables = json_object();
+    if (hr_json_put(chat->variables, "messages", json_array(), err)) return chat;
+    hr_chat_destroy(chat);
+    return NULL;
+}
+
+void hr_chat_destroy(hr_chat *chat) {
+    if (!chat) return;
+    json_decref(chat->variables);
+    free(chat);
+}
+
+bool hr_chat_add(hr_chat *chat, const char *role, const char *text, size_t length, hr_error *err) {
+    if (!hr_utf8_check(hr_span_of(role), err) || !hr_utf8_check((hr_span){text, length}, err))
+        return false;
+    json_t *message = json_pack("{s:s, s:s%}", "role", role, "content", length ? text : "", length);
+    return !json_array_append_new(json_object_get(chat->variables, "messages"), message) ||
+           hr_fail(err, HR_ERROR_MEMORY, "out of memory for a message; close other programs");
+}
+
+bool hr_chat_set(hr_chat *chat, const char *name, const char *json, hr_error *err) {
+    if (!hr_utf8_check(hr_span_of(name), err)) return false;
+    json_error_t failure;
+    json_t *value = json_loads(json, JSON_DECODE_ANY | JSON_ALLOW_NUL, &failure);
+    if (!value)
+        return hr_fail(err, HR_ERROR_ARGUMENT,
+                       "the value of %s is not JSON (%s); put a string in double quotes", name,
+                       failure.text);
+    if (strcmp(name, "messages") != 0 || json_is_array(value))
+        return hr_json_put(chat->variables, name, value, err);
+    json_decref(value);
+    return hr_fail(err, HR_ERROR_ARGUMENT, "the value of messages must be a JSON array");
+}
+
+static const json_t *choose_template(const hr_tokenizer *tokenizer, const json_t *variables) {
+    const json_t *for_tools = json_object_get(tokenizer->templates, "tool_use");
+    if (for_tools && json_is_array(json_object_get(variables, "tools"))) return for_tools;
+    return json_object_get(tokenizer->templates, "default");
+}
+
+static bool render(const hr_tokenizer *tokenizer, json_t *variables, hr_rendering *out,
+                   hr_error *err) {
+    const json_t *source = choose_template(tokenizer, variables);
+    if (!json_string_length(source))
+        return hr_fail(err, HR_ERROR_TEMPLATE,
+                       "the model has no chat template; use --raw to continue plain text");
+    return hr_jinja_render(hr_json_span(source), tokenizer->variables, variables, out, err);
+}
+
+bool hr_chat_render(const hr_tokenizer *tokenizer, json_t *variables, hr_rendering *out,
+                    hr_error *err) {
+    *out = (hr_rendering){0};
+    if (tokenizer->template_error.status != HR_OK)
+        return hr_fail(err, HR_ERROR_TEMPLATE, "%s; or use --raw to do without a chat template",
+                       tokenizer->template_error.message);
+    if (render(tokenizer, variables, out, err)) return true;
+    hr_prefix_error(err, "%s", tokenizer->path);
+    return false;
+}
+
+bool hr_chat_encode_json(const hr_tokenizer *tokenizer, json_t *variables, hr_token **tokens,
+                         size_t *count, hr_error *err) {
+    *tokens = NULL;
+    *count = 0;
+    hr_rendering prompt;
+    if (!hr_chat_render(tokenizer, variables, &prompt, err)) return false;
+    hr_input input = {.text = {prompt.bytes, prompt.length},
+                      .trusted = prompt.trusted,
+                      .guarded = HR_TOKEN_CONTROL | HR_TOKEN_MARKER};
+    bool ok = hr_encode_input(tokenizer, &input, true, tokens, count, err);
+    free(prompt.bytes);
+    return ok;
+}
+
+bool hr_chat_encode(const hr_chat *chat, const hr_tokenizer *tokenizer, hr_token **tokens,
+                    size_t *count, hr_error *err) {
+    return hr_chat_encode_json(tokenizer, chat->variables, tokens, count, err);
+}
