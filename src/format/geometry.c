@@ -17,8 +17,8 @@ static void read_trunk(hr_settings *s, hr_geometry *g) {
         hr_setting_count(s, NULL, "vocab_size", s->config ? HR_REQUIRED : 1, HR_MAX_VOCABULARY);
     g->context = hr_setting_count(s, "context_length", "max_position_embeddings",
                                   s->config ? s->family->context : HR_REQUIRED, HR_MAX_CONTEXT);
-    g->norm_epsilon = (float)hr_setting_real(s, "attention.layer_norm_rms_epsilon", "rms_norm_eps",
-                                             s->config ? 1e-6 : HR_REQUIRED);
+    g->norm_epsilon =
+        (float)hr_setting_real(s, "attention.layer_norm_rms_epsilon", "rms_norm_eps", HR_REQUIRED);
 }
 
 static void read_attention(hr_settings *s, hr_geometry *g) {
