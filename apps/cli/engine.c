@@ -7,10 +7,11 @@
 #include <stdlib.h>
 
 static bool show_progress(void *user, hr_stage stage, uint64_t done, uint64_t total) {
-    const hr_engine *engine = user;
+    hr_engine *engine = user;
+    engine->in_prompt = stage == HR_STAGE_PROMPT && done < total;
     if (stage == HR_STAGE_LOAD)
         hr_terminal_progress("loading", HR_UNIT_BYTES, done, total);
-    else if (!engine->hide_prompt_bar)
+    else
         hr_terminal_progress("reading the prompt", HR_UNIT_TOKENS, done, total);
     return true;
 }

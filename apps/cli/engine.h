@@ -15,7 +15,7 @@ typedef struct hr_work {
 typedef struct hr_engine {
     hr_model *model;
     hr_model_info info;
-    bool hide_prompt_bar; /* for a command that draws its own */
+    bool in_prompt; /* and so the progress bar is taken */
     hr_work prefill, decode;
     double load_seconds, sampling_seconds;
     uint64_t samples;

@@ -70,7 +70,7 @@ static bool encode_ids(evaluation *e, const char *text, hr_error *err) {
 static bool open_input(evaluation *e, hr_error *err) {
     const hr_settings *settings = e->settings;
     const char *path = settings->eval.tokens ? settings->eval.tokens : settings->file;
-    char *text = hr_input_read(path, err);
+    char *text = hr_cli_read_text(path, err);
     bool ok = text && hr_engine_open(&e->engine, settings->model, settings, err);
     e->vocabulary = e->engine.info.vocabulary;
     ok = ok && (settings->eval.tokens ? parse_ids(e, text, err) : encode_ids(e, text, err));
@@ -130,7 +130,7 @@ static bool receive_row(void *user, size_t index, const float *logits) {
     evaluation *e = user;
     double start = hr_cli_now();
     bool ok = e->take_row(e, index, logits, &e->row_err);
-    hr_terminal_progress("evaluating", HR_UNIT_TOKENS, index + 1, e->count);
+    if (!e->engine.in_prompt) hr_terminal_progress("scoring", HR_UNIT_TOKENS, index + 1, e->count);
     e->work->seconds -= hr_cli_now() - start;
     return ok;
 }
@@ -157,12 +157,10 @@ static bool decode(evaluation *e, size_t first, hr_error *err) {
 
 /* Runs all ids through the open model, and hands each row of logits to take_row. */
 static bool run_model(evaluation *e, hr_error *err) {
-    e->engine.hide_prompt_bar = true;
     if (!hr_engine_load(&e->engine, "the input (which -n N cuts)", e->count, err)) return false;
     e->session = hr_session_create(e->engine.model, err);
     if (!e->session) return false;
     size_t first = e->settings->eval.prefill < e->count ? e->settings->eval.prefill : e->count;
-    hr_terminal_progress("evaluating", HR_UNIT_TOKENS, 0, e->count);
     if (prefill(e, first, err) && decode(e, first, err)) return true;
     if (e->row_err.status != HR_OK) *err = e->row_err;
     return false;

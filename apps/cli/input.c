@@ -73,7 +73,7 @@ static void drop_mark_and_returns(text_buffer *text) {
     *to = '\0';
 }
 
-char *hr_input_read(const char *path, hr_error *err) {
+char *hr_cli_read_text(const char *path, hr_error *err) {
     bool standard = !strcmp(path, "-");
     const char *name = standard ? "standard input" : path;
     FILE *file = standard ? stdin : fopen(path, "rbe");
@@ -107,14 +107,14 @@ static bool check_flags(const hr_settings *settings, bool templated, hr_error *e
            (!system || check_utf8(system, strlen(system), "the system message", err));
 }
 
-char *hr_input_prompt(const hr_settings *settings, bool templated, hr_error *err) {
+char *hr_cli_read_prompt(const hr_settings *settings, bool templated, hr_error *err) {
     if (!check_flags(settings, templated, err)) return NULL;
     if (settings->prompt) return hr_cli_need(strdup(settings->prompt));
-    return hr_input_read(settings->file ? settings->file : "-", err);
+    return hr_cli_read_text(settings->file ? settings->file : "-", err);
 }
 
-bool hr_input_encode_chat(const hr_settings *settings, const hr_tokenizer *tokenizer,
-                          const char *text, hr_ids *ids, hr_error *err) {
+bool hr_cli_encode_chat(const hr_settings *settings, const hr_tokenizer *tokenizer,
+                        const char *text, hr_ids *ids, hr_error *err) {
     hr_chat *chat = hr_chat_create(err);
     if (!chat) return false;
     const char *system = settings->system;

@@ -10,13 +10,13 @@ typedef struct hr_ids {
 } hr_ids;
 
 /* Reads a file, or stdin for "-", as UTF-8 with LF line ends and no NUL. Free the result. */
-char *hr_input_read(const char *path, hr_error *err);
+char *hr_cli_read_text(const char *path, hr_error *err);
 
 /* The text of -p, -f or stdin, once the flags that shape it are seen to agree. Free the result. */
-char *hr_input_prompt(const hr_settings *settings, bool templated, hr_error *err);
+char *hr_cli_read_prompt(const hr_settings *settings, bool templated, hr_error *err);
 
 /* Lays the text out as the user's turn, by the model's chat template. */
-bool hr_input_encode_chat(const hr_settings *settings, const hr_tokenizer *tokenizer,
-                          const char *text, hr_ids *ids, hr_error *err);
+bool hr_cli_encode_chat(const hr_settings *settings, const hr_tokenizer *tokenizer,
+                        const char *text, hr_ids *ids, hr_error *err);
 
 #endif

@@ -148,7 +148,7 @@ static bool prepare(reply *r, const char *text, hr_error *err) {
     if (!r->sampler) return false;
     bool ok = settings->raw ? hr_encode(r->tokenizer, text, strlen(text), HR_ENCODE_BOS,
                                         &r->prompt.tokens, &r->prompt.count, err)
-                            : hr_input_encode_chat(settings, r->tokenizer, text, &r->prompt, err);
+                            : hr_cli_encode_chat(settings, r->tokenizer, text, &r->prompt, err);
     return ok && (r->prompt.count || fail_usage(err, "the prompt is empty; give some text"));
 }
 
@@ -172,7 +172,7 @@ static bool report_reply(const reply *r, hr_error *err) {
 }
 
 bool hr_cli_run(const hr_settings *settings, hr_error *err) {
-    char *text = hr_input_prompt(settings, !settings->raw, err);
+    char *text = hr_cli_read_prompt(settings, !settings->raw, err);
     if (!text) return false;
     reply r = {.settings = settings};
     bool ok = prepare(&r, text, err);

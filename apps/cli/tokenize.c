@@ -15,7 +15,7 @@ static bool encode(const hr_settings *settings, const char *text, hr_ids *ids, h
     free(path);
     if (!tokenizer) return false;
     bool ok = settings->chat
-                  ? hr_input_encode_chat(settings, tokenizer, text, ids, err)
+                  ? hr_cli_encode_chat(settings, tokenizer, text, ids, err)
                   : hr_encode(tokenizer, text, strlen(text), 0, &ids->tokens, &ids->count, err);
     hr_tokenizer_close(tokenizer);
     return ok;
@@ -36,7 +36,7 @@ static bool print_ids(const hr_settings *settings, const hr_ids *ids, hr_error *
 }
 
 bool hr_cli_tokenize(const hr_settings *settings, hr_error *err) {
-    char *text = hr_input_prompt(settings, settings->chat, err);
+    char *text = hr_cli_read_prompt(settings, settings->chat, err);
     hr_ids ids = {0};
     bool ok = text && encode(settings, text, &ids, err) && print_ids(settings, &ids, err);
     hr_free(ids.tokens);

@@ -23,10 +23,12 @@ static const char *const companions[] = {
     "additional_chat_templates/tool_use.jinja",
 };
 
-#define EACH_NAME(name, object)                                                                    \
-    for (const char *name = json_object_iter_key(json_object_iter(object)); name;                  \
-         name =                                                                                    \
-             json_object_iter_key(json_object_iter_next(object, json_object_key_to_iter(name))))
+/* The member of an object that follows `name`, or its first if that is NULL. */
+static const char *next_name(json_t *object, const char *name) {
+    void *at = name ? json_object_iter_next(object, json_object_key_to_iter(name))
+                    : json_object_iter(object);
+    return json_object_iter_key(at);
+}
 
 static bool has_extension(const char *name, const char *extension) {
     const char *dot = strrchr(name, '.');
@@ -90,7 +92,7 @@ static bool is_gguf_model(const char *name, const char *tag) {
 
 static size_t count_ggufs(const hr_repo *repo, const char *tag, const char **last) {
     size_t count = 0;
-    EACH_NAME(name, repo->files) {
+    for (const char *name = NULL; (name = next_name(repo->files, name));) {
         if (!is_gguf_model(name, tag)) continue;
         *last = name;
         count++;
@@ -100,7 +102,7 @@ static size_t count_ggufs(const hr_repo *repo, const char *tag, const char **las
 
 static void print_choices(const hr_repo *repo, const char *tag) {
     if (!repo->online) return;
-    EACH_NAME(name, repo->files) {
+    for (const char *name = NULL; (name = next_name(repo->files, name));) {
         if (is_gguf_model(name, tag)) hr_terminal_note("  %s:%s", repo->name, name);
     }
 }
@@ -138,7 +140,7 @@ static bool read_index(const hr_repo *repo, json_t *shards, hr_error *err) {
     json_t *index = small ? json_load_file(path, 0, NULL) : NULL;
     json_t *map = json_object_get(index, "weight_map");
     bool ok = json_object_size(map) > 0;
-    EACH_NAME(tensor, map) {
+    for (const char *tensor = NULL; (tensor = next_name(map, tensor));) {
         const char *shard = json_string_value(json_object_get(map, tensor));
         ok = ok && hr_repo_is_safe_path(shard) && json_object_set(shards, shard, json_null()) == 0;
     }
@@ -155,7 +157,7 @@ static bool read_index(const hr_repo *repo, json_t *shards, hr_error *err) {
 /* With no index, the weights are this file and its shards. */
 static const char *first_safetensors(const hr_repo *repo) {
     const char *other = NULL;
-    EACH_NAME(name, repo->files) {
+    for (const char *name = NULL; (name = next_name(repo->files, name));) {
         if (!has_extension(name, ".safetensors") || strchr(name, '/')) continue;
         if (!strncmp(name, "model", 5)) return name;
         other = name;
@@ -165,7 +167,7 @@ static const char *first_safetensors(const hr_repo *repo) {
 
 /* Some converters copy the original model's index beside shards of their own. */
 static bool is_stale(const hr_repo *repo, json_t *shards) {
-    EACH_NAME(name, shards) {
+    for (const char *name = NULL; (name = next_name(shards, name));) {
         if (!repo->files || json_object_get(repo->files, name)) return false;
     }
     return true;
@@ -180,7 +182,7 @@ static bool require_weights(hr_repo *repo, hr_error *err) {
     if (first && is_stale(repo, shards)) {
         ok = ok && require_with_shards(repo, first, err);
     } else {
-        EACH_NAME(name, shards) {
+        for (const char *name = NULL; (name = next_name(shards, name));) {
             ok = ok && require(repo, name, err);
         }
     }
