@@ -31,7 +31,7 @@ SANITIZERS := ASAN_OPTIONS=exitcode=99 UBSAN_OPTIONS=exitcode=99:print_stacktrac
 .NOTPARALLEL:
 
 build: configure
-	cmake --build $(BUILD) --target headrace
+	cmake --build $(BUILD) --target headrace_cli
 
 configure:
 	@$(APT) $(TOOLS) $(LIBRARIES)
@@ -58,7 +58,7 @@ test-threads:
 test-neon: .venv/ready $(SYSROOT)
 	@$(APT) $(TOOLS) gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user
 	cmake --preset aarch64 --log-level=WARNING >/dev/null
-	cmake --build build-aarch64 --target headrace test_backend_kernels
+	cmake --build build-aarch64 --target headrace_cli test_backend_kernels
 	ctest --test-dir build-aarch64 --output-on-failure --no-tests=error -R backend/kernels
 	$(VENV)/pytest -q --binary=build-aarch64/headrace --emulator="qemu-aarch64 -L $(SYSROOT)" \
 	    tests/test_models.py -k neon
