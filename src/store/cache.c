@@ -119,7 +119,6 @@ static bool find_experts(hr_cache *cache, const hr_catalogue *catalogue, hr_erro
         cache->sizes.least += shelf_bytes(s, s->least);
         cache->sizes.full += shelf_bytes(s, s->experts);
     }
-    cache->sizes.tables = sizeof *cache + count * (sizeof(entry) + sizeof(entry *));
     return true;
 }
 

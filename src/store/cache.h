@@ -27,7 +27,6 @@ typedef struct hr_expert {
 typedef struct hr_cache_sizes {
     size_t least;   /* bytes of the smallest cache that works */
     size_t full;    /* bytes of one that holds every expert */
-    size_t tables;  /* heap that the cache itself takes */
     uint64_t files; /* bytes of all experts on disk */
 } hr_cache_sizes;
 

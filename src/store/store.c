@@ -30,6 +30,11 @@ bool hr_store_set_pool(hr_store *store, size_t bytes, hr_error *err) {
     return hr_cache_reserve(store->cache, bytes, err);
 }
 
+void hr_store_unload(hr_store *store) {
+    hr_weights_unload(&store->weights);
+    hr_cache_resize(store->cache, hr_cache_get_sizes(store->cache).least);
+}
+
 size_t hr_store_lendable(const hr_store *store) {
     return store->pool - store->lent - hr_cache_get_sizes(store->cache).least;
 }

@@ -21,6 +21,9 @@ void hr_store_close(hr_store *store);
 /* Sets the pool of a store that has lent nothing, and empties the cache. */
 bool hr_store_set_pool(hr_store *store, size_t bytes, hr_error *err);
 
+/* Gives back the weights and the cache of a store that has lent nothing. */
+void hr_store_unload(hr_store *store);
+
 size_t hr_store_lendable(const hr_store *store);
 
 /* What a loan of `bytes` takes from the pool. */

@@ -1,0 +1,180 @@
+/* The op interface: all that a model knows of the device it runs on.
+ *
+ * A pass takes a batch of rows, from any number of sequences, through coarse ops on opaque buffers.
+ * Ops return nothing. As on a GPU stream, the first failure is kept in the pass and later ops do
+ * no work, so a forward pass needs no error handling. A pass without a workspace is a dry run: it
+ * only measures the workspace that a real one needs.
+ *
+ * No op lets one row's result depend on the other rows of its batch, or on the number of threads.
+ */
+#ifndef HR_BACKEND_BACKEND_H
+#define HR_BACKEND_BACKEND_H
+
+#include "backend/state.h"
+#include "store/store.h"
+
+typedef struct hr_backend hr_backend;
+
+/* Rows of floats in the device's memory. Only a back end looks inside. */
+typedef struct hr_buffer {
+    uint8_t *address;
+    uint32_t rows, width;
+} hr_buffer;
+
+/* Consecutive rows of a batch that continue one sequence. A sequence has one run in a batch. */
+typedef struct hr_run {
+    hr_state *state;
+    uint32_t first_row, rows;
+    uint32_t position; /* of the first row */
+} hr_run;
+
+typedef struct hr_batch {
+    const hr_token *tokens;
+    const hr_run *runs;
+    const uint32_t *wanted; /* the rows that need logits, ascending */
+    uint32_t rows, run_count, wanted_count;
+} hr_batch;
+
+typedef enum hr_phase {
+    HR_PHASE_EMBED,
+    HR_PHASE_PROJECT,
+    HR_PHASE_ATTENTION,
+    HR_PHASE_DELTA,
+    HR_PHASE_ROUTE,
+    HR_PHASE_EXPERTS,
+    HR_PHASE_HEAD,
+    HR_PHASE_DISK,
+    HR_PHASE_OTHER,
+    HR_PHASE_COUNT
+} hr_phase;
+
+/* Charges each moment to the phase that was last entered. */
+typedef struct hr_stopwatch {
+    double seconds[HR_PHASE_COUNT], since;
+    hr_phase phase;
+} hr_stopwatch;
+
+typedef struct hr_pass {
+    hr_backend *backend;
+    hr_batch batch;
+    uint8_t *workspace;
+    size_t used, peak; /* a stack: restoring `used` frees what was taken since */
+    hr_stopwatch *stopwatch;
+    hr_error error;
+    /* Called after each layer, if set. Returning false cancels the pass. */
+    bool (*layer_done)(void *user, uint32_t layer);
+    void *user;
+} hr_pass;
+
+/* What a product reads: `rows` as they are, or their RMS norm, or silu(gate) * rows. */
+typedef struct hr_input {
+    hr_buffer rows;
+    const hr_weight *norm;
+    float epsilon;
+    const hr_buffer *gate;
+} hr_input;
+
+/* out = scale * (weight * input), or with `add`, out += that. */
+typedef struct hr_projection {
+    const hr_weight *weight;
+    hr_buffer out;
+    float scale;
+    bool add;
+} hr_projection;
+
+enum { HR_MAX_PROJECTIONS = 4 };
+
+/* Norms and turns queries and keys, appends keys and values to each run's state, and attends. */
+typedef struct hr_attention {
+    const hr_attention_shape *shape;
+    const hr_weight *q_norm, *k_norm; /* both or neither */
+    float epsilon;
+    bool gated; /* each head of q is followed by a gate of the same size for its output */
+    uint32_t layer;
+    hr_buffer q, k, v; /* overwritten */
+    hr_buffer out;
+} hr_attention;
+
+/* The gated delta net, from its convolution to its gated norm. */
+typedef struct hr_delta {
+    const hr_delta_shape *shape;
+    const hr_weight *conv; /* [taps, channels] */
+    const hr_weight *decay, *decay_bias, *norm;
+    float epsilon;
+    uint32_t layer;
+    hr_buffer qkv, z, alpha, beta, out;
+} hr_delta;
+
+/* For each row, its chosen experts (as uint32_t, likeliest first) and their weights. */
+typedef struct hr_routes {
+    hr_buffer ids, weights;
+} hr_routes;
+
+/* out += scale * (the routed experts, weighted, in the order of their routes, then the shared one
+ * weighted by the sigmoid of its gate). The op requests, awaits and releases the experts. */
+typedef struct hr_experts {
+    uint32_t layer, count;
+    hr_input input;
+    hr_routes routes;
+    const hr_weight *const *shared; /* by hr_expert_part, or NULL */
+    hr_buffer shared_gate;
+    float scale;
+    hr_buffer out;
+} hr_experts;
+
+struct hr_backend {
+    const char *device, *isa;
+    hr_state_layout state;
+    void (*destroy)(hr_backend *backend);
+
+    /* Zeroed device memory, inside the device's budget. Not during a pass. */
+    void *(*acquire)(hr_backend *backend, size_t bytes, hr_error *err);
+    void (*release)(hr_backend *backend, void *memory, size_t bytes);
+    void (*copy)(hr_backend *backend, void *to, const void *from, size_t bytes); /* NULL: zeros */
+
+    /* Bytes a second that the device reads from `memory`. */
+    double (*bandwidth)(hr_backend *backend, void *memory, size_t bytes);
+
+    /* out = scale * the table's rows for the batch's tokens. */
+    void (*embed)(hr_pass *pass, const hr_table *table, float scale, hr_buffer out);
+    void (*project)(hr_pass *pass, const hr_input *input, const hr_projection *list, size_t count);
+    void (*attend)(hr_pass *pass, const hr_attention *op);
+    void (*delta)(hr_pass *pass, const hr_delta *op);
+
+    /* A softmax over the logits, of which the routes keep the largest; ties go to the lower id. */
+    void (*route)(hr_pass *pass, hr_buffer logits, bool renormalise, hr_routes routes);
+    void (*experts)(hr_pass *pass, const hr_experts *op);
+
+    /* Moves the batch's wanted rows to the front. */
+    void (*keep_wanted)(hr_pass *pass, hr_buffer rows);
+
+    /* Fails the pass if a value is NaN or infinite, naming the layer; HR_NO_LAYER is the head. */
+    void (*check)(hr_pass *pass, hr_buffer rows, int layer);
+
+    /* Waits for the device. The result is readable by the host until the next op. */
+    const float *(*fetch)(hr_pass *pass, hr_buffer rows);
+};
+
+typedef struct hr_backend_options {
+    const char *isa; /* NULL or "auto" for the best */
+    uint32_t threads;
+    hr_type kv;
+} hr_backend_options;
+
+hr_backend *hr_cpu_backend(const hr_geometry *geometry, hr_store *store,
+                           const hr_backend_options *options, hr_error *err);
+
+/* False in a dry run and after a failure. An op takes its scratch first, then asks. */
+static inline bool hr_pass_live(const hr_pass *pass) {
+    return pass->workspace && pass->error.status == HR_OK;
+}
+
+/* Scratch from the workspace, at a multiple of `alignment`. */
+void *hr_pass_take(hr_pass *pass, size_t bytes, size_t alignment);
+hr_buffer hr_pass_buffer(hr_pass *pass, uint32_t rows, uint32_t width);
+hr_buffer hr_buffer_rows(hr_buffer buffer, uint32_t first, uint32_t count);
+
+/* Returns the phase that it leaves. */
+hr_phase hr_pass_enter(hr_pass *pass, hr_phase phase);
+
+#endif

@@ -1,0 +1,258 @@
+/* Causal attention over paged keys and values.
+ *
+ * A query's result is a fold, from the left, of one partial softmax for each page. Long runs fold
+ * inside each task; short ones spread their pages over the threads and fold afterwards. Page edges
+ * are at fixed positions, so both ways give the same bits.
+ *
+ * The queries of a run that share a KV head are numbered row by row, and go through the kernel in
+ * blocks, so that each key and value is read once for all of a block.
+ */
+#include <string.h>
+
+#include "backend/cpu/cpu.h"
+
+_Static_assert((int)HR_PAGE == (int)HR_PAGE_TOKENS, "the kernels' page is the plan's");
+
+enum {
+    SPREAD_QUERIES = 2 * HR_PAGE_QUERIES, /* a run with more, for each KV head, is long */
+    SPREAD_PARTIALS = 2048,               /* room between the two steps of a short run */
+    MOST_PARTIAL_BYTES = sizeof(hr_partial) + HR_MAX_HEAD_SIZE * sizeof(float),
+};
+
+typedef struct run_job {
+    const hr_cpu *cpu;
+    const hr_attention *op;
+    const hr_run *run;
+    uint32_t group;   /* query heads for each KV head */
+    uint32_t queries; /* for each KV head */
+    uint32_t blocks;  /* likewise */
+    size_t partial_bytes;
+
+    /* Only for a short run: totals are [KV head][query], and partials that for each page. */
+    uint8_t *totals, *partials;
+    uint32_t first_page, pages;
+} run_job;
+
+/* A head's part of a page: its keys, then its values. */
+static size_t keys_bytes(const hr_cpu *cpu, const hr_attention_shape *shape) {
+    return (size_t)shape->head_size * HR_PAGE * (cpu->halves ? sizeof(uint16_t) : sizeof(float));
+}
+
+static size_t head_bytes(const hr_cpu *cpu, const hr_attention_shape *shape) {
+    size_t keys = keys_bytes(cpu, shape);
+    return keys + keys / shape->head_size * hr_round_up(shape->head_size, HR_STRIP);
+}
+
+size_t hr_cpu_page_bytes(const hr_cpu *cpu, const hr_attention_shape *shape) {
+    return shape->kv_heads * head_bytes(cpu, shape);
+}
+
+static uint8_t *keys_at(const run_job *job, size_t page, size_t kv_head) {
+    return job->run->state->pages[page] + job->cpu->backend.state.offset[job->op->layer] +
+           kv_head * head_bytes(job->cpu, job->op->shape);
+}
+
+static float *query_at(const run_job *job, size_t row, size_t head) {
+    return hr_row(job->op->q, job->run->first_row + row) +
+           head * job->op->shape->head_size * (job->op->gated ? 2 : 1);
+}
+
+/* ---- Appending ----------------------------------------------------------------------------- */
+
+typedef struct rotation {
+    float cos[HR_MAX_HEAD_SIZE / 2], sin[HR_MAX_HEAD_SIZE / 2];
+} rotation;
+
+static void norm_and_turn(const run_job *job, float *x, const hr_weight *norm, const rotation *by) {
+    const hr_attention_shape *shape = job->op->shape;
+    if (norm)
+        job->cpu->kernels.scale(x, x,
+                                hr_inverse_rms(job->cpu, x, shape->head_size, job->op->epsilon),
+                                hr_floats(norm), shape->head_size);
+    size_t pairs = shape->rope_size / 2;
+    size_t step = shape->rope_adjacent ? 2 : 1, gap = shape->rope_adjacent ? 1 : pairs;
+    for (size_t i = 0; i < pairs; i++) {
+        float a = x[i * step], b = x[i * step + gap];
+        x[i * step] = a * by->cos[i] - b * by->sin[i];
+        x[i * step + gap] = a * by->sin[i] + b * by->cos[i];
+    }
+}
+
+static void append_head(const run_job *job, uint8_t *keys, size_t at, const float *k,
+                        const float *v) {
+    size_t size = job->op->shape->head_size;
+    uint8_t *values = keys + keys_bytes(job->cpu, job->op->shape);
+    if (!job->cpu->halves) {
+        for (size_t d = 0; d < size; d++) {
+            ((float *)keys)[hr_strip_index(size, d, at)] = k[d];
+            ((float *)values)[hr_strip_index(HR_PAGE, at, d)] = v[d];
+        }
+        return;
+    }
+    uint16_t halves[HR_MAX_HEAD_SIZE];
+    job->cpu->kernels.to_halves(halves, k, size);
+    for (size_t d = 0; d < size; d++)
+        ((uint16_t *)keys)[hr_strip_index(size, d, at)] = halves[d];
+    for (size_t d = 0; d < size; d += HR_STRIP)
+        job->cpu->kernels.to_halves((uint16_t *)values + hr_strip_index(HR_PAGE, at, d), v + d,
+                                    HR_MIN(size - d, HR_STRIP));
+}
+
+static void append_row(const run_job *job, uint32_t row) {
+    const hr_attention *op = job->op;
+    const hr_attention_shape *shape = op->shape;
+    uint32_t position = job->run->position + row;
+    rotation by;
+    for (size_t i = 0; i < shape->rope_size / 2; i++) {
+        float angle = (float)position * shape->rope_frequency[i];
+        by.cos[i] = cosf(angle) * shape->rope_gain;
+        by.sin[i] = sinf(angle) * shape->rope_gain;
+    }
+    for (size_t head = 0; head < shape->heads; head++) {
+        float *q = query_at(job, row, head);
+        norm_and_turn(job, q, op->q_norm, &by);
+        job->cpu->kernels.scale(q, q, shape->scale, NULL, shape->head_size);
+    }
+    for (size_t head = 0; head < shape->kv_heads; head++) {
+        float *k = hr_row(op->k, job->run->first_row + row) + head * shape->head_size;
+        const float *v = hr_row(op->v, job->run->first_row + row) + head * shape->head_size;
+        norm_and_turn(job, k, op->k_norm, &by);
+        append_head(job, keys_at(job, position / HR_PAGE, head), position % HR_PAGE, k, v);
+    }
+}
+
+/* The keys of a strip of positions share their cache lines, so one thread writes them all. */
+static void append_strip(const void *argument, uint32_t strip) {
+    const run_job *job = argument;
+    uint32_t lead = job->run->position % HR_STRIP, end = (strip + 1) * HR_STRIP - lead;
+    for (uint32_t row = strip ? end - HR_STRIP : 0; row < HR_MIN(end, job->run->rows); row++)
+        append_row(job, row);
+}
+
+/* ---- Attending ----------------------------------------------------------------------------- */
+
+static uint32_t sees(const run_job *job, uint32_t query) {
+    return job->run->position + query / job->group + 1;
+}
+
+static hr_partial *partial_at(const run_job *job, uint8_t *partials, size_t index) {
+    return (hr_partial *)(partials + index * job->partial_bytes);
+}
+
+/* Writes a partial for each query of a block that sees the page; `partials` is the block's first.
+ */
+static void attend_block(const run_job *job, uint32_t kv_head, uint32_t block, uint32_t page,
+                         uint8_t *partials) {
+    const float *queries[HR_PAGE_QUERIES];
+    uint32_t visible[HR_PAGE_QUERIES];
+    const uint8_t *keys = keys_at(job, page, kv_head);
+    hr_page_job work = {.keys = keys,
+                        .values = keys + keys_bytes(job->cpu, job->op->shape),
+                        .halves = job->cpu->halves,
+                        .head_size = job->op->shape->head_size,
+                        .queries = queries,
+                        .visible = visible,
+                        .partials = partials};
+    uint32_t first = block * HR_PAGE_QUERIES;
+    for (uint32_t i = first; i < HR_MIN(job->queries, first + HR_PAGE_QUERIES); i++) {
+        if (sees(job, i) <= page * HR_PAGE) {
+            work.partials += job->partial_bytes;
+            continue;
+        }
+        queries[work.query_count] =
+            query_at(job, i / job->group, kv_head * job->group + i % job->group);
+        visible[work.query_count++] = HR_MIN(sees(job, i) - page * HR_PAGE, HR_PAGE);
+    }
+    if (work.query_count) job->cpu->kernels.attend_page(&work);
+}
+
+/* Folds in a query's partial for a page, and writes its result after the last that it sees. */
+static void fold(const run_job *job, uint32_t kv_head, uint32_t query, uint32_t page,
+                 hr_partial *total, const hr_partial *part) {
+    const hr_kernels *kernels = &job->cpu->kernels;
+    size_t size = job->op->shape->head_size;
+    if (sees(job, query) <= page * HR_PAGE) return;
+    if (page == 0) {
+        memcpy(total, part, job->partial_bytes);
+    } else {
+        float max = fmaxf(total->max, part->max);
+        float a = expf(total->max - max), b = expf(part->max - max);
+        kernels->mix(total->values, a, part->values, b, size);
+        total->sum = a * total->sum + b * part->sum;
+        total->max = max;
+    }
+    if (sees(job, query) > (page + 1) * HR_PAGE) return;
+    size_t row = query / job->group, head = kv_head * job->group + query % job->group;
+    float *out = hr_row(job->op->out, job->run->first_row + row) + head * size;
+    kernels->scale(out, total->values, 1 / total->sum, NULL, size);
+    if (job->op->gated) kernels->sigmoid_gate(out, query_at(job, row, head) + size, out, size);
+}
+
+static void whole_block(const void *argument, uint32_t task) {
+    const run_job *job = argument;
+    uint32_t kv_head = task / job->blocks, block = task % job->blocks;
+    uint32_t first = block * HR_PAGE_QUERIES, count = HR_MIN(job->queries - first, HR_PAGE_QUERIES);
+    _Alignas(64) uint8_t totals[HR_PAGE_QUERIES * MOST_PARTIAL_BYTES];
+    _Alignas(64) uint8_t partials[HR_PAGE_QUERIES * MOST_PARTIAL_BYTES];
+    for (uint32_t page = 0; page * HR_PAGE < sees(job, first + count - 1); page++) {
+        attend_block(job, kv_head, block, page, partials);
+        for (uint32_t i = 0; i < count; i++)
+            fold(job, kv_head, first + i, page, partial_at(job, totals, i),
+                 partial_at(job, partials, i));
+    }
+}
+
+static void one_page(const void *argument, uint32_t task) {
+    const run_job *job = argument;
+    uint32_t kv_heads = job->op->shape->kv_heads, block = task % job->blocks;
+    uint32_t head_page = task / job->blocks;
+    size_t first = (size_t)head_page * job->queries + (size_t)block * HR_PAGE_QUERIES;
+    attend_block(job, head_page % kv_heads, block, job->first_page + head_page / kv_heads,
+                 (uint8_t *)partial_at(job, job->partials, first));
+}
+
+static void fold_pages(const void *argument, uint32_t index) {
+    const run_job *job = argument;
+    size_t per_page = (size_t)job->op->shape->kv_heads * job->queries;
+    for (uint32_t i = 0; i < job->pages; i++)
+        fold(job, index / job->queries, index % job->queries, job->first_page + i,
+             partial_at(job, job->totals, index),
+             partial_at(job, job->partials, i * per_page + index));
+}
+
+static void attend_run(run_job *job, uint8_t *scratch) {
+    const hr_attention_shape *shape = job->op->shape;
+    hr_pool *pool = job->cpu->pool;
+    uint32_t strips = (uint32_t)hr_div_up(job->run->position % HR_STRIP + job->run->rows, HR_STRIP);
+    hr_pool_run(pool, strips, append_strip, job);
+
+    uint32_t per_page = shape->kv_heads * job->queries;
+    if (job->queries > SPREAD_QUERIES || 2 * per_page > SPREAD_PARTIALS) {
+        hr_pool_run(pool, shape->kv_heads * job->blocks, whole_block, job);
+        return;
+    }
+    job->totals = scratch;
+    job->partials = (uint8_t *)partial_at(job, scratch, per_page);
+    uint32_t pages = (uint32_t)hr_div_up(sees(job, job->queries - 1), HR_PAGE);
+    for (; job->first_page < pages; job->first_page += job->pages) {
+        job->pages = HR_MIN(pages - job->first_page, SPREAD_PARTIALS / per_page - 1);
+        hr_pool_run(pool, job->pages * shape->kv_heads * job->blocks, one_page, job);
+        hr_cpu_rows(job->cpu, per_page, (size_t)job->pages * shape->head_size, fold_pages, job);
+    }
+}
+
+void hr_cpu_attend(hr_pass *pass, const hr_attention *op) {
+    size_t mark = pass->used, partial_bytes = hr_partial_bytes(op->shape->head_size);
+    uint8_t *scratch = hr_pass_take(pass, SPREAD_PARTIALS * partial_bytes, 64);
+    pass->used = mark;
+    for (uint32_t i = 0; hr_pass_live(pass) && i < pass->batch.run_count; i++) {
+        run_job job = {.cpu = hr_cpu_of(pass),
+                       .op = op,
+                       .run = &pass->batch.runs[i],
+                       .group = op->shape->heads / op->shape->kv_heads,
+                       .partial_bytes = partial_bytes};
+        job.queries = job.run->rows * job.group;
+        job.blocks = (uint32_t)hr_div_up(job.queries, HR_PAGE_QUERIES);
+        attend_run(&job, scratch);
+    }
+}

@@ -1,0 +1,140 @@
+/* The CPU back end: its table of ops, its memory, and the ops too small for a file of their own. */
+#include "backend/cpu/cpu.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+/* A fork and join costs about as much as one thread takes for this many floats of simple work. */
+enum { TASK_FLOATS = 8192 };
+
+typedef struct rows_job {
+    hr_task_fn *task;
+    const void *job;
+    uint32_t rows, step;
+} rows_job;
+
+static void some_rows(const void *job, uint32_t index) {
+    const rows_job *all = job;
+    for (uint32_t row = index * all->step; row < HR_MIN(all->rows, (index + 1) * all->step); row++)
+        all->task(all->job, row);
+}
+
+void hr_cpu_rows(const hr_cpu *cpu, uint32_t rows, size_t floats, hr_task_fn *task,
+                 const void *job) {
+    rows_job all = {task, job, rows, (uint32_t)hr_div_up(TASK_FLOATS, floats)};
+    hr_pool_run(cpu->pool, (uint32_t)hr_div_up(rows, all.step), some_rows, &all);
+}
+
+static void *acquire(hr_backend *backend, size_t bytes, hr_error *err) {
+    return hr_store_borrow(((hr_cpu *)backend)->store, bytes, err);
+}
+
+static void release(hr_backend *backend, void *memory, size_t bytes) {
+    hr_store_repay(((hr_cpu *)backend)->store, memory, bytes);
+}
+
+static void copy(hr_backend *backend, void *to, const void *from, size_t bytes) {
+    (void)backend;
+    if (from)
+        memcpy(to, from, bytes);
+    else
+        memset(to, 0, bytes);
+}
+
+/* A matrix-vector product is the fastest reader that we have, and the one that matters. */
+static double bandwidth(hr_backend *backend, void *memory, size_t bytes) {
+    enum { COLS = 1024, TRIES = 5 };
+    uint32_t rows = (uint32_t)(bytes / sizeof(float) / (COLS + 1)) - 1;
+    hr_matrix matrix = {{HR_F32, HR_F32, rows, COLS}, {memory}};
+    hr_operand ones = {hr_input_form(HR_F32), memory, 0};
+    hr_buffer out = {(uint8_t *)memory + hr_layout_bytes(&matrix.layout), 1, rows};
+    for (size_t i = 0; i < (size_t)rows * COLS; i++)
+        ((float *)memory)[i] = 1;
+    double best = INFINITY;
+    for (int i = 0; i < TRIES; i++) {
+        double start = hr_now();
+        hr_cpu_multiply((hr_cpu *)backend,
+                        &(hr_multiply){.matrix = &matrix, .operand = &ones, .out = out}, 1);
+        best = fmin(best, hr_now() - start);
+    }
+    return (double)hr_layout_bytes(&matrix.layout) / best;
+}
+
+static void embed(hr_pass *pass, const hr_table *table, float scale, hr_buffer out) {
+    const hr_cpu *cpu = hr_cpu_of(pass);
+    size_t mark = pass->used;
+    uint8_t *scratch = hr_pass_take(pass, hr_table_scratch(table, out.rows), HR_SECTOR);
+    pass->used = mark;
+    if (!hr_pass_live(pass)) return;
+    float *rows = hr_row(out, 0);
+    if (hr_table_rows(table, cpu->store->reader, pass->batch.tokens, out.rows, scratch, rows,
+                      &pass->error))
+        cpu->kernels.scale(rows, rows, scale, NULL, (size_t)out.rows * out.width);
+}
+
+static void keep_wanted(hr_pass *pass, hr_buffer rows) {
+    for (uint32_t i = 0; hr_pass_live(pass) && i < pass->batch.wanted_count; i++)
+        memmove(hr_row(rows, i), hr_row(rows, pass->batch.wanted[i]), rows.width * sizeof(float));
+}
+
+static void check(hr_pass *pass, hr_buffer rows, int layer) {
+    if (!hr_pass_live(pass)) return;
+    if (hr_cpu_of(pass)->kernels.finite(hr_row(rows, 0), (size_t)rows.rows * rows.width)) return;
+    const char *advice = "the model's weights are probably corrupt; download them again";
+    if (layer == HR_NO_LAYER)
+        hr_set_error(&pass->error, HR_ERROR_NUMERIC, "NaN or infinity in the output head: %s",
+                     advice);
+    else
+        hr_set_error(&pass->error, HR_ERROR_NUMERIC, "NaN or infinity, first in layer %d: %s",
+                     layer, advice);
+}
+
+static const float *fetch(hr_pass *pass, hr_buffer rows) {
+    return hr_pass_live(pass) ? hr_row(rows, 0) : NULL;
+}
+
+static void destroy(hr_backend *backend) {
+    hr_pool_destroy(((hr_cpu *)backend)->pool);
+    free(backend);
+}
+
+static void lay_out_state(const hr_cpu *cpu, const hr_geometry *g, hr_state_layout *layout) {
+    for (uint32_t layer = 0; layer < g->layers; layer++) {
+        bool paged = g->mixer[layer] == HR_MIXER_ATTENTION;
+        size_t *end = paged ? &layout->page_bytes : &layout->recurrent_bytes;
+        layout->offset[layer] = *end;
+        *end += paged ? hr_cpu_page_bytes(cpu, &g->attention) : hr_cpu_recurrent_bytes(&g->delta);
+    }
+}
+
+hr_backend *hr_cpu_backend(const hr_geometry *geometry, hr_store *store,
+                           const hr_backend_options *options, hr_error *err) {
+    hr_cpu *cpu = hr_alloc(1, sizeof *cpu, err);
+    if (!cpu) return NULL;
+    if (!hr_kernels_init(&cpu->kernels, options->isa, err) ||
+        !(cpu->pool = hr_pool_create(options->threads, err))) {
+        free(cpu);
+        return NULL;
+    }
+    cpu->store = store;
+    cpu->threads = options->threads;
+    cpu->halves = options->kv == HR_F16;
+    cpu->backend = (hr_backend){.device = "cpu",
+                                .isa = cpu->kernels.name,
+                                .destroy = destroy,
+                                .acquire = acquire,
+                                .release = release,
+                                .copy = copy,
+                                .bandwidth = bandwidth,
+                                .embed = embed,
+                                .project = hr_cpu_project,
+                                .attend = hr_cpu_attend,
+                                .delta = hr_cpu_delta,
+                                .route = hr_cpu_route,
+                                .experts = hr_cpu_experts,
+                                .keep_wanted = keep_wanted,
+                                .check = check,
+                                .fetch = fetch};
+    lay_out_state(cpu, geometry, &cpu->backend.state);
+    return &cpu->backend;
+}

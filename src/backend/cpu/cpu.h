@@ -1,0 +1,92 @@
+/* What the CPU's ops share. */
+#ifndef HR_CPU_CPU_H
+#define HR_CPU_CPU_H
+
+#include <math.h>
+
+#include "backend/backend.h"
+#include "backend/cpu/kernels.h"
+#include "base/pool.h"
+
+typedef struct hr_cpu {
+    hr_backend backend;
+    hr_kernels kernels;
+    hr_store *store;
+    hr_pool *pool;
+    uint32_t threads;
+    bool halves; /* keys and values are f16 */
+} hr_cpu;
+
+static inline hr_cpu *hr_cpu_of(const hr_pass *pass) {
+    return (hr_cpu *)pass->backend;
+}
+
+static inline float *hr_row(hr_buffer buffer, size_t row) {
+    return (float *)buffer.address + row * buffer.width;
+}
+
+static inline float hr_sigmoid(float x) {
+    return 1 / (1 + expf(-x));
+}
+
+/* What a row is multiplied by to bring its root mean square to 1. */
+static inline float hr_inverse_rms(const hr_cpu *cpu, const float *x, size_t n, float epsilon) {
+    return 1 / sqrtf(cpu->kernels.dot(x, x, n) / (float)n + epsilon);
+}
+
+/* Calls task(job, row) for each row: on the pool if `floats` of work a row make that worth while.
+ */
+void hr_cpu_rows(const hr_cpu *cpu, uint32_t rows, size_t floats, hr_task_fn *task,
+                 const void *job);
+
+/* ---- Products (product.c) ------------------------------------------------------------------ */
+
+/* Rows in the form that some weight type takes. */
+typedef struct hr_operand {
+    hr_form form;
+    uint8_t *rows;
+    size_t stride;
+} hr_operand;
+
+/* The forms of one input; mostly there is one. */
+typedef struct hr_operands {
+    hr_operand list[HR_MAX_PROJECTIONS];
+    size_t count;
+} hr_operands;
+
+/* The operand that suits a matrix. If there is none yet, takes room for `rows` from the pass. */
+const hr_operand *hr_operand_for(hr_pass *pass, hr_operands *operands, const hr_layout *layout,
+                                 size_t rows);
+
+/* Puts the input's rows into each of the operands. */
+void hr_cpu_fill(const hr_cpu *cpu, const hr_input *input, const hr_operands *operands);
+
+/* Row i of `out` is the matrix times row first + i of the operand, or row gather[i]. A `scale`
+ * other than 0 then multiplies it: in place or, if `sum` has an address, on its way to be added
+ * there. */
+typedef struct hr_multiply {
+    const hr_matrix *matrix;
+    const hr_operand *operand;
+    size_t first;
+    const uint32_t *gather;
+    hr_buffer out, sum;
+    float scale;
+} hr_multiply;
+
+enum { HR_MAX_MULTIPLIES = 64 };
+
+/* Runs all of them between one pair of barriers. */
+void hr_cpu_multiply(const hr_cpu *cpu, const hr_multiply *list, size_t count);
+
+/* ---- Ops, and the bytes that they keep for a sequence -------------------------------------- */
+
+void hr_cpu_project(hr_pass *pass, const hr_input *input, const hr_projection *list, size_t count);
+void hr_cpu_attend(hr_pass *pass, const hr_attention *op);
+void hr_cpu_delta(hr_pass *pass, const hr_delta *op);
+void hr_cpu_route(hr_pass *pass, hr_buffer logits, bool renormalise, hr_routes routes);
+void hr_cpu_experts(hr_pass *pass, const hr_experts *op);
+
+size_t hr_cpu_page_bytes(const hr_cpu *cpu, const hr_attention_shape *shape);
+size_t hr_cpu_recurrent_bytes(const hr_delta_shape *shape);
+
+#endif

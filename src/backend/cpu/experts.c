@@ -1,0 +1,222 @@
+/* Routing, and the experts of one layer.
+ *
+ * The batch's (row, route) pairs are sorted by expert, so each expert is read once and multiplies
+ * all its rows. Experts compute in waves, as the cache hands them over. Each pair's result has its
+ * own place, and a row's are summed last, in the order of its routes: the bits never depend on
+ * which expert arrived first.
+ */
+#include <string.h>
+
+#include "backend/cpu/cpu.h"
+
+/* ---- Routing ------------------------------------------------------------------------------- */
+
+typedef struct route_job {
+    hr_buffer logits;
+    hr_routes routes;
+    bool renormalise;
+} route_job;
+
+static uint32_t *route_ids(hr_routes routes, size_t row) {
+    return (uint32_t *)routes.ids.address + row * routes.ids.width;
+}
+
+/* Yields k distinct ids even from NaNs; the layer's check reports those. */
+static void pick_largest(const float *logits, uint32_t count, uint32_t *ids, uint32_t k) {
+    for (uint32_t id = 0; id < count; id++) {
+        if (id >= k && !(logits[id] > logits[ids[k - 1]])) continue;
+        uint32_t at = HR_MIN(id, k - 1);
+        for (; at > 0 && logits[id] > logits[ids[at - 1]]; at--)
+            ids[at] = ids[at - 1];
+        ids[at] = id;
+    }
+}
+
+static void route_row(const void *job, uint32_t row) {
+    const route_job *r = job;
+    const float *logits = hr_row(r->logits, row);
+    uint32_t *ids = route_ids(r->routes, row), k = r->routes.ids.width;
+    float *weights = hr_row(r->routes.weights, row), sum = 0;
+    pick_largest(logits, r->logits.width, ids, k);
+    for (uint32_t i = 0; i < (r->renormalise ? k : r->logits.width); i++)
+        sum += expf(logits[r->renormalise ? ids[i] : i] - logits[ids[0]]);
+    for (uint32_t i = 0; i < k; i++)
+        weights[i] = expf(logits[ids[i]] - logits[ids[0]]) / sum;
+}
+
+void hr_cpu_route(hr_pass *pass, hr_buffer logits, bool renormalise, hr_routes routes) {
+    hr_cpu *cpu = hr_cpu_of(pass);
+    if (!hr_pass_live(pass)) return;
+    if (!cpu->kernels.finite(hr_row(logits, 0), (size_t)logits.rows * logits.width))
+        for (size_t i = 0; i < (size_t)logits.rows * logits.width; i++)
+            hr_row(logits, 0)[i] = NAN; /* a NaN that loses every comparison would go unseen */
+    hr_cpu_rows(cpu, logits.rows, (size_t)logits.width * 4, route_row,
+                &(route_job){logits, routes, renormalise});
+}
+
+/* ---- Experts ------------------------------------------------------------------------------- */
+
+enum { WAVE_EXPERTS = HR_MAX_MULTIPLIES / 2 - 1 }; /* and the shared one */
+
+/* What lies between the two halves of the experts that have one width. */
+typedef struct hidden {
+    hr_buffer gate, up;
+    hr_operands operands;
+    const hr_operand *inputs[HR_EXPERT_PARTS];
+    uint32_t used; /* rows that the present wave fills */
+} hidden;
+
+typedef struct layer_job {
+    const hr_cpu *cpu;
+    const hr_experts *op;
+    uint32_t *start;     /* [experts + 1]: where each one's pairs begin, in sorted order */
+    uint32_t *row_of;    /* [pairs], sorted */
+    uint32_t *sorted_as; /* [rows][routes] */
+    uint32_t *chosen;    /* the experts that have pairs */
+    hr_buffer results;   /* [pairs], sorted; then the shared expert's [rows] */
+    hr_operands operands;
+    hidden routed, shared;
+
+    /* The present wave. */
+    hr_expert experts[WAVE_EXPERTS];
+    hr_multiply first_halves[HR_MAX_MULTIPLIES], second_halves[HR_MAX_MULTIPLIES / 2];
+    size_t expert_count, member_count;
+} layer_job;
+
+static void take_hidden(hr_pass *pass, layer_job *job, hidden *h, uint32_t rows,
+                        const hr_layout *gate, const hr_layout *up, const hr_layout *down) {
+    h->inputs[HR_GATE] = hr_operand_for(pass, &job->operands, gate, job->op->out.rows);
+    h->inputs[HR_UP] = hr_operand_for(pass, &job->operands, up, job->op->out.rows);
+    h->inputs[HR_DOWN] = hr_operand_for(pass, &h->operands, down, rows);
+    h->gate = hr_pass_buffer(pass, rows, gate->rows);
+    h->up = hr_pass_buffer(pass, rows, up->rows);
+}
+
+static uint32_t *take_indices(hr_pass *pass, size_t count) {
+    return hr_pass_take(pass, count * sizeof(uint32_t), sizeof(uint32_t));
+}
+
+static void take_scratch(hr_pass *pass, layer_job *job) {
+    const hr_experts *op = job->op;
+    const hr_cache *cache = job->cpu->store->cache;
+    uint32_t rows = op->out.rows, pairs = rows * op->routes.ids.width;
+    job->start = take_indices(pass, op->count + 1);
+    job->chosen = take_indices(pass, op->count);
+    job->row_of = take_indices(pass, pairs);
+    job->sorted_as = take_indices(pass, pairs);
+    job->results = hr_pass_buffer(pass, pairs + (op->shared ? rows : 0), op->out.width);
+    /* A wave closes once it has `rows` pairs, or a few more for a small batch. */
+    take_hidden(pass, job, &job->routed, HR_MIN(pairs, 2 * rows + HR_MAX_MULTIPLIES),
+                hr_cache_layout(cache, op->layer, HR_GATE),
+                hr_cache_layout(cache, op->layer, HR_UP),
+                hr_cache_layout(cache, op->layer, HR_DOWN));
+    if (op->shared)
+        take_hidden(pass, job, &job->shared, rows, &op->shared[HR_GATE]->matrix.layout,
+                    &op->shared[HR_UP]->matrix.layout, &op->shared[HR_DOWN]->matrix.layout);
+}
+
+/* A counting sort. Returns the number of experts chosen. */
+static size_t sort_pairs(const layer_job *job) {
+    const hr_experts *op = job->op;
+    const uint32_t *ids = route_ids(op->routes, 0);
+    uint32_t routes = op->routes.ids.width, pairs = op->out.rows * routes;
+    size_t chosen = 0;
+    memset(job->start, 0, (op->count + 1) * sizeof *job->start);
+    for (uint32_t pair = 0; pair < pairs; pair++)
+        job->start[ids[pair]]++;
+    for (uint32_t id = 0; id < op->count; id++) {
+        if (job->start[id]) job->chosen[chosen++] = id;
+        if (id) job->start[id] += job->start[id - 1];
+    }
+    job->start[op->count] = pairs;
+    for (uint32_t pair = pairs; pair--;) {
+        job->sorted_as[pair] = --job->start[ids[pair]];
+        job->row_of[job->sorted_as[pair]] = pair / routes;
+    }
+    return chosen;
+}
+
+/* `gather` lists the member's rows, or is NULL for all. */
+static void join_wave(layer_job *job, hidden *h, const hr_matrix *gate, const hr_matrix *up,
+                      const hr_matrix *down, const uint32_t *gather, hr_buffer results) {
+    size_t member = job->member_count++;
+    job->first_halves[2 * member] =
+        (hr_multiply){gate, h->inputs[HR_GATE], .gather = gather,
+                      .out = hr_buffer_rows(h->gate, h->used, results.rows)};
+    job->first_halves[2 * member + 1] =
+        (hr_multiply){up, h->inputs[HR_UP], .gather = gather,
+                      .out = hr_buffer_rows(h->up, h->used, results.rows)};
+    job->second_halves[member] = (hr_multiply){down, h->inputs[HR_DOWN], h->used, .out = results};
+    h->used += results.rows;
+}
+
+/* Adds the experts that are ready, waiting for one if the wave is empty. */
+static void gather_wave(hr_pass *pass, layer_job *job) {
+    hr_cache *cache = job->cpu->store->cache;
+    uint32_t rows = job->op->out.rows;
+    hr_phase phase = hr_pass_enter(pass, HR_PHASE_DISK);
+    while (job->expert_count < WAVE_EXPERTS && job->routed.used + rows <= job->routed.gate.rows) {
+        hr_expert *e = &job->experts[job->expert_count];
+        if (!hr_cache_take(cache, job->member_count == 0, e)) break;
+        job->expert_count++;
+        uint32_t first = job->start[e->id], count = job->start[e->id + 1] - first;
+        join_wave(job, &job->routed, &e->part[HR_GATE], &e->part[HR_UP], &e->part[HR_DOWN],
+                  job->row_of + first, hr_buffer_rows(job->results, first, count));
+    }
+    hr_pass_enter(pass, phase);
+}
+
+static void activate(const hr_cpu *cpu, hidden *h) {
+    if (!h->used) return;
+    hr_input input = {.rows = hr_buffer_rows(h->up, 0, h->used), .gate = &h->gate};
+    hr_cpu_fill(cpu, &input, &h->operands);
+    h->used = 0;
+}
+
+static void run_wave(layer_job *job) {
+    hr_cpu_multiply(job->cpu, job->first_halves, 2 * job->member_count);
+    activate(job->cpu, &job->shared);
+    activate(job->cpu, &job->routed);
+    hr_cpu_multiply(job->cpu, job->second_halves, job->member_count);
+    for (size_t i = 0; i < job->expert_count; i++)
+        hr_cache_release(job->cpu->store->cache, job->experts[i].id);
+    job->expert_count = job->member_count = 0;
+}
+
+static void sum_row(const void *argument, uint32_t row) {
+    const layer_job *job = argument;
+    const hr_experts *op = job->op;
+    size_t routes = op->routes.ids.width, width = op->out.width;
+    float *out = hr_row(op->out, row);
+    for (size_t i = 0; i < routes; i++)
+        job->cpu->kernels.mix(out, 1, hr_row(job->results, job->sorted_as[row * routes + i]),
+                              op->scale * hr_row(op->routes.weights, row)[i], width);
+    if (op->shared)
+        job->cpu->kernels.mix(out, 1, hr_row(job->results, op->out.rows * routes + row),
+                              op->scale * hr_sigmoid(*hr_row(op->shared_gate, row)), width);
+}
+
+void hr_cpu_experts(hr_pass *pass, const hr_experts *op) {
+    size_t mark = pass->used;
+    layer_job job = {.cpu = hr_cpu_of(pass), .op = op};
+    take_scratch(pass, &job);
+    pass->used = mark;
+    uint32_t rows = op->out.rows;
+    if (!hr_pass_live(pass) || !rows) return;
+
+    hr_cache *cache = job.cpu->store->cache;
+    size_t chosen = sort_pairs(&job);
+    hr_phase phase = hr_pass_enter(pass, HR_PHASE_DISK);
+    hr_cache_request(cache, op->layer, job.chosen, chosen);
+    hr_pass_enter(pass, phase);
+
+    hr_cpu_fill(job.cpu, &op->input, &job.operands);
+    if (op->shared)
+        join_wave(&job, &job.shared, &op->shared[HR_GATE]->matrix, &op->shared[HR_UP]->matrix,
+                  &op->shared[HR_DOWN]->matrix, NULL,
+                  hr_buffer_rows(job.results, job.results.rows - rows, rows));
+    for (gather_wave(pass, &job); job.member_count; gather_wave(pass, &job))
+        run_wave(&job);
+    if (hr_cache_finish(cache, &pass->error))
+        hr_cpu_rows(job.cpu, rows, (size_t)op->out.width * op->routes.ids.width, sum_row, &job);
+}

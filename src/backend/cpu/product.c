@@ -1,0 +1,152 @@
+/* Matrix products on the pool: preparing their inputs, and cutting them into tasks. */
+#include <assert.h>
+#include <string.h>
+
+#include "backend/cpu/cpu.h"
+
+enum {
+    FILL_COLUMNS = 4 * HR_MAX_BLOCK,
+    TASK_BYTES =
+        64 << 10,    /* of weights: a few microseconds, which is all that a barrier can lose */
+    TASK_ROWS = 32,  /* a multiple of every kernel's tile, and of a cache line of results */
+    INPUT_STEP = 12, /* likewise for inputs */
+};
+
+const hr_operand *hr_operand_for(hr_pass *pass, hr_operands *operands, const hr_layout *layout,
+                                 size_t rows) {
+    hr_form form = hr_input_form(layout->type);
+    hr_operand *operand = operands->list;
+    for (; operand < operands->list + operands->count; operand++)
+        if (memcmp(&operand->form, &form, sizeof form) == 0) return operand;
+    assert(operands->count < HR_COUNT(operands->list));
+    operands->count++;
+    /* An odd number of cache lines, so that one column of many rows spreads over the cache. */
+    size_t stride = (hr_div_up(hr_form_bytes(form, layout->cols), 64) | 1) * 64;
+    *operand = (hr_operand){form, hr_pass_take(pass, rows * stride, 64), stride};
+    return operand;
+}
+
+typedef struct fill_job {
+    const hr_cpu *cpu;
+    const hr_input *input;
+    const hr_operands *operands;
+} fill_job;
+
+static void fill_columns(const fill_job *job, size_t row, size_t at, const float *x, size_t n) {
+    for (size_t i = 0; i < job->operands->count; i++) {
+        const hr_operand *operand = &job->operands->list[i];
+        uint8_t *out = operand->rows + row * operand->stride + hr_form_bytes(operand->form, at);
+        if (operand->form.block == 1)
+            memcpy(out, x, n * sizeof(float));
+        else
+            job->cpu->kernels.quantise(operand->form, x, n, out);
+    }
+}
+
+static void fill_row(const void *argument, uint32_t row) {
+    const fill_job *job = argument;
+    const hr_kernels *kernels = &job->cpu->kernels;
+    const hr_input *input = job->input;
+    const float *x = hr_row(input->rows, row);
+    size_t width = input->rows.width;
+    float by = input->norm ? hr_inverse_rms(job->cpu, x, width, input->epsilon) : 1;
+    for (size_t at = 0; at < width; at += FILL_COLUMNS) {
+        size_t n = HR_MIN(width - at, FILL_COLUMNS);
+        _Alignas(64) float changed[FILL_COLUMNS];
+        if (input->norm) kernels->scale(changed, x + at, by, hr_floats(input->norm) + at, n);
+        if (input->gate) kernels->silu_gate(changed, hr_row(*input->gate, row) + at, x + at, n);
+        fill_columns(job, row, at, input->norm || input->gate ? changed : x + at, n);
+    }
+}
+
+void hr_cpu_fill(const hr_cpu *cpu, const hr_input *input, const hr_operands *operands) {
+    hr_cpu_rows(cpu, input->rows.rows, input->rows.width, fill_row,
+                &(fill_job){cpu, input, operands});
+}
+
+/* A task is some rows of the matrix times some inputs. Rows vary fastest, so that a thread's
+ * consecutive tasks stream through the weights while their inputs stay in its cache. */
+typedef struct cut {
+    uint32_t rows, inputs; /* of one task */
+    uint32_t slices;       /* tasks that share inputs */
+    uint32_t end;          /* one past the last task */
+} cut;
+
+typedef struct multiply_job {
+    const hr_kernels *kernels;
+    const hr_multiply *list;
+    cut cuts[HR_MAX_MULTIPLIES];
+} multiply_job;
+
+static void multiply_task(const void *job, uint32_t task) {
+    const multiply_job *all = job;
+    const cut *c = all->cuts;
+    while (task >= c->end)
+        c++;
+    const hr_multiply *m = &all->list[c - all->cuts];
+    if (c > all->cuts) task -= c[-1].end;
+    size_t row = (size_t)(task % c->slices) * c->rows,
+           input = (size_t)(task / c->slices) * c->inputs;
+
+    const uint8_t *inputs[HR_PRODUCT_INPUTS];
+    hr_product product = {.matrix = m->matrix,
+                          .first_row = row,
+                          .rows = HR_MIN(c->rows, m->matrix->layout.rows - row),
+                          .inputs = inputs,
+                          .input_count = HR_MIN(c->inputs, m->out.rows - input),
+                          .out = hr_row(m->out, input) + row,
+                          .out_stride = m->out.width};
+    for (size_t i = 0; i < product.input_count; i++) {
+        size_t source = m->gather ? m->gather[input + i] : m->first + input + i;
+        inputs[i] = m->operand->rows + source * m->operand->stride;
+    }
+    all->kernels->product[m->matrix->layout.type](&product);
+
+    for (size_t i = input; i < input + product.input_count; i++) {
+        float *out = hr_row(m->out, i) + row;
+        if (m->sum.address)
+            all->kernels->mix(hr_row(m->sum, i) + row, 1, out, m->scale, product.rows);
+        else if (m->scale != 0 && m->scale != 1)
+            all->kernels->scale(out, out, m->scale, NULL, product.rows);
+    }
+}
+
+void hr_cpu_multiply(const hr_cpu *cpu, const hr_multiply *list, size_t count) {
+    assert(count <= HR_MAX_MULTIPLIES);
+    multiply_job job;
+    job.kernels = &cpu->kernels;
+    job.list = list;
+    uint32_t tasks = 0;
+    for (size_t i = 0; i < count; i++) {
+        const hr_layout *layout = &list[i].matrix->layout;
+        size_t inputs = list[i].out.rows, groups = hr_div_up(inputs, HR_PRODUCT_INPUTS);
+        size_t rows = hr_round_up(hr_div_up(TASK_BYTES, hr_row_bytes(layout, HR_CODES)), TASK_ROWS);
+        cut *c = &job.cuts[i];
+        c->rows = (uint32_t)rows;
+        c->inputs = (uint32_t)hr_round_up(hr_div_up(inputs, groups), INPUT_STEP);
+        c->slices = (uint32_t)hr_div_up(layout->rows, rows);
+        c->end = tasks += c->slices * (uint32_t)hr_div_up(inputs, c->inputs);
+    }
+    hr_pool_run(cpu->pool, tasks, multiply_task, &job);
+}
+
+void hr_cpu_project(hr_pass *pass, const hr_input *input, const hr_projection *list, size_t count) {
+    size_t mark = pass->used;
+    uint32_t rows = input->rows.rows;
+    hr_operands operands = {0};
+    hr_multiply multiplies[HR_MAX_PROJECTIONS];
+    for (size_t i = 0; i < count; i++) {
+        const hr_matrix *matrix = &list[i].weight->matrix;
+        hr_multiply *m = &multiplies[i];
+        *m = (hr_multiply){.matrix = matrix, .out = list[i].out, .scale = list[i].scale};
+        m->operand = hr_operand_for(pass, &operands, &matrix->layout, rows);
+        if (!list[i].add) continue;
+        m->sum = m->out;
+        m->out = hr_pass_buffer(pass, rows, m->sum.width);
+    }
+    pass->used = mark;
+    if (!hr_pass_live(pass) || !rows) return;
+
+    hr_cpu_fill(hr_cpu_of(pass), input, &operands);
+    hr_cpu_multiply(hr_cpu_of(pass), multiplies, count);
+}

@@ -1,0 +1,32 @@
+#include "backend/backend.h"
+
+enum { CACHE_LINE = 64 };
+
+void *hr_pass_take(hr_pass *pass, size_t bytes, size_t alignment) {
+    size_t at = hr_round_up(pass->used, HR_MAX(alignment, CACHE_LINE));
+    pass->used = at + bytes;
+    pass->peak = HR_MAX(pass->peak, pass->used);
+    return pass->workspace ? pass->workspace + at : NULL;
+}
+
+hr_buffer hr_pass_buffer(hr_pass *pass, uint32_t rows, uint32_t width) {
+    size_t bytes = (size_t)rows * width * sizeof(float);
+    return (hr_buffer){hr_pass_take(pass, bytes, sizeof(float)), rows, width};
+}
+
+hr_buffer hr_buffer_rows(hr_buffer buffer, uint32_t first, uint32_t count) {
+    if (buffer.address) buffer.address += (size_t)first * buffer.width * sizeof(float);
+    buffer.rows = count;
+    return buffer;
+}
+
+hr_phase hr_pass_enter(hr_pass *pass, hr_phase phase) {
+    hr_stopwatch *watch = pass->stopwatch;
+    if (!watch) return phase;
+    hr_phase left = watch->phase;
+    double now = hr_now();
+    watch->seconds[left] += now - watch->since;
+    watch->since = now;
+    watch->phase = phase;
+    return left;
+}

@@ -1,0 +1,41 @@
+/* All that a model remembers of one sequence, in a back end's memory and in its own layout.
+ *
+ * Keys and values are stored by position, so they can be cut anywhere. Recurrent state stands at
+ * one position and cannot step back: it returns to a checkpoint, or to the start.
+ */
+#ifndef HR_BACKEND_STATE_H
+#define HR_BACKEND_STATE_H
+
+#include "format/geometry.h"
+
+struct hr_backend;
+
+typedef struct hr_state_layout {
+    size_t page_bytes; /* HR_PAGE_TOKENS keys and values of every attention layer */
+    size_t recurrent_bytes;
+    size_t offset[HR_MAX_LAYERS]; /* of each layer in a page, or in the recurrent state */
+} hr_state_layout;
+
+typedef struct hr_state {
+    struct hr_backend *backend;
+    uint32_t length; /* tokens that the state stands after */
+    uint8_t **pages;
+    size_t page_count, page_capacity;
+    uint8_t *recurrent;
+    bool torn; /* a pass failed half way, so `recurrent` stands nowhere */
+    uint8_t *checkpoint;
+    uint32_t checkpoint_length; /* 0 if there is none */
+} hr_state;
+
+bool hr_state_init(hr_state *state, struct hr_backend *backend, hr_error *err);
+void hr_state_free(hr_state *state);
+
+/* Makes room for `length` tokens. */
+bool hr_state_reserve(hr_state *state, uint32_t length, hr_error *err);
+
+bool hr_state_checkpoint(hr_state *state, hr_error *err);
+
+/* Goes back to the longest length it can reach that is at most `length`, and mends a torn state. */
+void hr_state_rewind(hr_state *state, uint32_t length);
+
+#endif

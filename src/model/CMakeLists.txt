@@ -1,0 +1,1 @@
+hr_room(model SOURCES blocks.c llama.c network.c qwen35.c USES hr_backend)

@@ -1,0 +1,172 @@
+#include "model/blocks.h"
+
+const hr_weight *hr_declare(hr_builder *b, const char *name, uint32_t rows, uint32_t cols,
+                            hr_weight_use use) {
+    hr_tensor tensor;
+    if (b->error.status != HR_OK ||
+        !hr_catalogue_tensor(b->catalogue, b->layer, name, rows, cols, &tensor, &b->error))
+        return NULL;
+    return hr_weights_add(b->weights, &tensor, use, &b->error);
+}
+
+const hr_weight *hr_declare_matrix(hr_builder *b, const char *name, uint32_t rows, uint32_t cols) {
+    return hr_declare(b, name, rows, cols, HR_AS_STORED);
+}
+
+const hr_weight *hr_declare_vector(hr_builder *b, const char *name, uint32_t size) {
+    return hr_declare(b, name, 1, size, HR_AS_FLOATS);
+}
+
+static hr_input normed(hr_buffer x, const hr_weight *norm, const hr_geometry *g) {
+    return (hr_input){.rows = x, .norm = norm, .epsilon = g->norm_epsilon};
+}
+
+/* A projection into a new buffer. */
+static hr_projection into_new(hr_pass *pass, const hr_weight *weight, hr_buffer x) {
+    return (hr_projection){weight, hr_pass_buffer(pass, x.rows, weight->matrix.layout.rows), 1,
+                           false};
+}
+
+static void project(hr_pass *pass, hr_input input, const hr_projection *list, size_t count) {
+    hr_pass_enter(pass, HR_PHASE_PROJECT);
+    pass->backend->project(pass, &input, list, count);
+}
+
+static void add_to_stream(hr_pass *pass, const hr_geometry *g, const hr_weight *weight,
+                          hr_input input, hr_buffer x) {
+    project(pass, input, &(hr_projection){weight, x, g->residual_scale, true}, 1);
+}
+
+/* ---- Attention ----------------------------------------------------------------------------- */
+
+hr_attention_block hr_declare_attention(hr_builder *b, unsigned features) {
+    const hr_attention_shape *shape = &b->geometry->attention;
+    uint32_t width = b->geometry->width;
+    uint32_t q = shape->heads * shape->head_size, kv = shape->kv_heads * shape->head_size;
+    hr_attention_block w = {.gated = features & HR_OUTPUT_GATE};
+    w.norm = hr_declare_vector(b, "attn_norm", width);
+    w.q = hr_declare_matrix(b, "attn_q", w.gated ? 2 * q : q, width);
+    w.k = hr_declare_matrix(b, "attn_k", kv, width);
+    w.v = hr_declare_matrix(b, "attn_v", kv, width);
+    w.out = hr_declare_matrix(b, "attn_output", width, q);
+    if (features & HR_QK_NORM) {
+        w.q_norm = hr_declare_vector(b, "attn_q_norm", shape->head_size);
+        w.k_norm = hr_declare_vector(b, "attn_k_norm", shape->head_size);
+    }
+    return w;
+}
+
+void hr_run_attention(hr_pass *pass, const hr_geometry *g, uint32_t layer,
+                      const hr_attention_block *w, hr_buffer x) {
+    hr_projection in[] = {into_new(pass, w->q, x), into_new(pass, w->k, x),
+                          into_new(pass, w->v, x)};
+    project(pass, normed(x, w->norm, g), in, HR_COUNT(in));
+
+    hr_attention op = {.shape = &g->attention,
+                       .q_norm = w->q_norm,
+                       .k_norm = w->k_norm,
+                       .epsilon = g->norm_epsilon,
+                       .gated = w->gated,
+                       .layer = layer,
+                       .q = in[0].out,
+                       .k = in[1].out,
+                       .v = in[2].out,
+                       .out = hr_pass_buffer(pass, x.rows, w->out->matrix.layout.cols)};
+    hr_pass_enter(pass, HR_PHASE_ATTENTION);
+    pass->backend->attend(pass, &op);
+    add_to_stream(pass, g, w->out, (hr_input){.rows = op.out}, x);
+}
+
+/* ---- Gated delta net ----------------------------------------------------------------------- */
+
+hr_delta_block hr_declare_delta(hr_builder *b) {
+    const hr_delta_shape *shape = &b->geometry->delta;
+    uint32_t width = b->geometry->width, values = shape->value_heads * shape->value_size;
+    uint32_t channels = 2 * shape->key_heads * shape->key_size + values;
+    hr_delta_block w;
+    w.norm = hr_declare_vector(b, "attn_norm", width);
+    w.qkv = hr_declare_matrix(b, "attn_qkv", channels, width);
+    w.z = hr_declare_matrix(b, "attn_gate", values, width);
+    w.alpha = hr_declare_matrix(b, "ssm_alpha", shape->value_heads, width);
+    w.beta = hr_declare_matrix(b, "ssm_beta", shape->value_heads, width);
+    w.conv = hr_declare(b, "ssm_conv1d", channels, shape->conv, HR_AS_TRANSPOSED);
+    w.decay = hr_declare_vector(b, "ssm_a", shape->value_heads);
+    w.decay_bias = hr_declare_vector(b, "ssm_dt.bias", shape->value_heads);
+    w.out_norm = hr_declare_vector(b, "ssm_norm", shape->value_size);
+    w.out = hr_declare_matrix(b, "ssm_out", width, values);
+    return w;
+}
+
+void hr_run_delta(hr_pass *pass, const hr_geometry *g, uint32_t layer, const hr_delta_block *w,
+                  hr_buffer x) {
+    hr_projection in[] = {into_new(pass, w->qkv, x), into_new(pass, w->z, x),
+                          into_new(pass, w->alpha, x), into_new(pass, w->beta, x)};
+    project(pass, normed(x, w->norm, g), in, HR_COUNT(in));
+
+    hr_delta op = {.shape = &g->delta,
+                   .conv = w->conv,
+                   .decay = w->decay,
+                   .decay_bias = w->decay_bias,
+                   .norm = w->out_norm,
+                   .epsilon = g->norm_epsilon,
+                   .layer = layer,
+                   .qkv = in[0].out,
+                   .z = in[1].out,
+                   .alpha = in[2].out,
+                   .beta = in[3].out,
+                   .out = hr_pass_buffer(pass, x.rows, w->out->matrix.layout.cols)};
+    hr_pass_enter(pass, HR_PHASE_DELTA);
+    pass->backend->delta(pass, &op);
+    add_to_stream(pass, g, w->out, (hr_input){.rows = op.out}, x);
+}
+
+/* ---- Feed-forward -------------------------------------------------------------------------- */
+
+hr_ffn_block hr_declare_ffn(hr_builder *b) {
+    const hr_geometry *g = b->geometry;
+    hr_ffn_block w = {.norm = hr_declare_vector(b, "ffn_norm", g->width)};
+    if (g->experts) w.router = hr_declare_matrix(b, "ffn_gate_inp", g->experts, g->width);
+    uint32_t hidden = g->experts ? g->shared_width : g->ffn_width;
+    if (!hidden) return w;
+    if (g->experts) w.shared_gate = hr_declare_matrix(b, "ffn_gate_inp_shexp", 1, g->width);
+    w.part[HR_GATE] =
+        hr_declare_matrix(b, g->experts ? "ffn_gate_shexp" : "ffn_gate", hidden, g->width);
+    w.part[HR_UP] = hr_declare_matrix(b, g->experts ? "ffn_up_shexp" : "ffn_up", hidden, g->width);
+    w.part[HR_DOWN] =
+        hr_declare_matrix(b, g->experts ? "ffn_down_shexp" : "ffn_down", g->width, hidden);
+    return w;
+}
+
+static void run_dense(hr_pass *pass, const hr_geometry *g, const hr_ffn_block *w, hr_buffer x) {
+    hr_projection in[] = {into_new(pass, w->part[HR_GATE], x), into_new(pass, w->part[HR_UP], x)};
+    project(pass, normed(x, w->norm, g), in, HR_COUNT(in));
+    add_to_stream(pass, g, w->part[HR_DOWN], (hr_input){.rows = in[1].out, .gate = &in[0].out}, x);
+}
+
+static void run_experts(hr_pass *pass, const hr_geometry *g, uint32_t layer, const hr_ffn_block *w,
+                        hr_buffer x) {
+    hr_projection in[2] = {into_new(pass, w->router, x)};
+    if (w->shared_gate) in[1] = into_new(pass, w->shared_gate, x);
+    hr_experts op = {.layer = layer,
+                     .count = g->experts,
+                     .input = normed(x, w->norm, g),
+                     .routes = {hr_pass_buffer(pass, x.rows, g->experts_used),
+                                hr_pass_buffer(pass, x.rows, g->experts_used)},
+                     .shared = w->shared_gate ? w->part : NULL,
+                     .shared_gate = in[1].out,
+                     .scale = g->residual_scale,
+                     .out = x};
+    hr_pass_enter(pass, HR_PHASE_ROUTE);
+    pass->backend->project(pass, &op.input, in, w->shared_gate ? 2 : 1);
+    pass->backend->route(pass, in[0].out, g->renormalise, op.routes);
+    hr_pass_enter(pass, HR_PHASE_EXPERTS);
+    pass->backend->experts(pass, &op);
+}
+
+void hr_run_ffn(hr_pass *pass, const hr_geometry *g, uint32_t layer, const hr_ffn_block *w,
+                hr_buffer x) {
+    if (w->router)
+        run_experts(pass, g, layer, w, x);
+    else
+        run_dense(pass, g, w, x);
+}

@@ -1,0 +1,42 @@
+/* The blocks that families are made of. Each norms the residual stream and adds its result to it.
+ */
+#ifndef HR_MODEL_BLOCKS_H
+#define HR_MODEL_BLOCKS_H
+
+#include "model/family.h"
+
+const hr_weight *hr_declare(hr_builder *b, const char *name, uint32_t rows, uint32_t cols,
+                            hr_weight_use use);
+const hr_weight *hr_declare_matrix(hr_builder *b, const char *name, uint32_t rows, uint32_t cols);
+const hr_weight *hr_declare_vector(hr_builder *b, const char *name, uint32_t size);
+
+enum { HR_QK_NORM = 1, HR_OUTPUT_GATE = 2 };
+
+typedef struct hr_attention_block {
+    const hr_weight *norm, *q, *k, *v, *out, *q_norm, *k_norm;
+    bool gated;
+} hr_attention_block;
+
+hr_attention_block hr_declare_attention(hr_builder *b, unsigned features);
+void hr_run_attention(hr_pass *pass, const hr_geometry *g, uint32_t layer,
+                      const hr_attention_block *w, hr_buffer x);
+
+typedef struct hr_delta_block {
+    const hr_weight *norm, *qkv, *z, *alpha, *beta, *conv, *decay, *decay_bias, *out_norm, *out;
+} hr_delta_block;
+
+hr_delta_block hr_declare_delta(hr_builder *b);
+void hr_run_delta(hr_pass *pass, const hr_geometry *g, uint32_t layer, const hr_delta_block *w,
+                  hr_buffer x);
+
+/* Dense, or routed experts with or without a shared one, as the geometry says. */
+typedef struct hr_ffn_block {
+    const hr_weight *norm, *router, *shared_gate;
+    const hr_weight *part[HR_EXPERT_PARTS]; /* of the dense block or the shared expert */
+} hr_ffn_block;
+
+hr_ffn_block hr_declare_ffn(hr_builder *b);
+void hr_run_ffn(hr_pass *pass, const hr_geometry *g, uint32_t layer, const hr_ffn_block *w,
+                hr_buffer x);
+
+#endif

@@ -1,0 +1,91 @@
+#include "model/network.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "model/blocks.h"
+
+static const struct {
+    const char *architecture;
+    const hr_family *family;
+} families[] = {
+    {"llama", &hr_llama_family},      {"granite", &hr_llama_family},
+    {"granitemoe", &hr_llama_family}, {"qwen3", &hr_qwen3_family},
+    {"qwen3moe", &hr_qwen3_family},   {"qwen35", &hr_qwen35_family},
+    {"qwen35moe", &hr_qwen35_family},
+};
+
+static void *layer_at(const hr_network *network, size_t index) {
+    return network->layers + index * network->family->layer_bytes;
+}
+
+bool hr_network_build(hr_network *network, const hr_catalogue *catalogue, hr_weights *weights,
+                      hr_error *err) {
+    const hr_geometry *g = hr_catalogue_geometry(catalogue);
+    *network = (hr_network){.geometry = g};
+    for (size_t i = 0; i < HR_COUNT(families); i++)
+        if (strcmp(families[i].architecture, g->architecture) == 0)
+            network->family = families[i].family;
+    if (!network->family)
+        return hr_fail(err, HR_ERROR_UNSUPPORTED, "this build cannot run %s models",
+                       g->architecture);
+    if (!hr_catalogue_tensor(catalogue, HR_NO_LAYER, "token_embd", g->vocabulary, g->width,
+                             &network->embedding.tensor, err))
+        return false;
+    if (!(network->layers = hr_alloc(g->layers, network->family->layer_bytes, err))) return false;
+
+    hr_builder b = {.catalogue = catalogue, .geometry = g, .weights = weights};
+    for (b.layer = 0; b.layer < (int)g->layers; b.layer++)
+        network->family->declare(&b, layer_at(network, (size_t)b.layer));
+    b.layer = HR_NO_LAYER;
+    network->norm = hr_declare_vector(&b, "output_norm", g->width);
+    network->head =
+        hr_declare_matrix(&b, g->tied_head ? "token_embd" : "output", g->vocabulary, g->width);
+    if (g->tied_head) network->embedding.resident = network->head;
+    if (b.error.status != HR_OK && err) *err = b.error;
+    return b.error.status == HR_OK;
+}
+
+void hr_network_free(hr_network *network) {
+    free(network->layers);
+}
+
+static void finish_layer(hr_pass *pass, uint32_t index, hr_buffer x) {
+    hr_pass_enter(pass, HR_PHASE_OTHER);
+    pass->backend->check(pass, x, (int)index);
+    if (hr_pass_live(pass) && pass->layer_done && !pass->layer_done(pass->user, index))
+        hr_set_error(&pass->error, HR_ERROR_CANCELLED, "reading the prompt was cancelled");
+}
+
+hr_buffer hr_network_trunk(const hr_network *network, hr_pass *pass) {
+    const hr_geometry *g = network->geometry;
+    hr_buffer x = hr_pass_buffer(pass, pass->batch.rows, g->width);
+    hr_pass_enter(pass, HR_PHASE_EMBED);
+    pass->backend->embed(pass, &network->embedding, g->embedding_scale, x);
+
+    size_t mark = pass->used;
+    for (uint32_t i = 0; i < g->layers; i++) {
+        network->family->mix(pass, g, i, layer_at(network, i), x);
+        pass->used = mark;
+        if (i == g->layers - 1) {
+            pass->backend->keep_wanted(pass, x);
+            x.rows = pass->batch.wanted_count;
+        }
+        network->family->feed(pass, g, i, layer_at(network, i), x);
+        pass->used = mark;
+        finish_layer(pass, i, x);
+    }
+    return x;
+}
+
+hr_buffer hr_network_head(const hr_network *network, hr_pass *pass, hr_buffer hidden) {
+    const hr_geometry *g = network->geometry;
+    hr_input input = {.rows = hidden, .norm = network->norm, .epsilon = g->norm_epsilon};
+    hr_projection logits = {.weight = network->head,
+                            .out = hr_pass_buffer(pass, hidden.rows, g->vocabulary),
+                            .scale = g->logit_scale};
+    hr_pass_enter(pass, HR_PHASE_HEAD);
+    pass->backend->project(pass, &input, &logits, 1);
+    pass->backend->check(pass, logits.out, HR_NO_LAYER);
+    return logits.out;
+}

@@ -1,0 +1,162 @@
+/* Opening a model: headers, then the plan, and only then the weights. */
+#include "runtime/model.h"
+
+#include <stdlib.h>
+#include <strings.h>
+
+#include "base/machine.h"
+#include "base/pool.h"
+#include "text/tokenizer.h"
+
+/* What the plan leaves for memory that no ledger sees: code that is not yet paged in, the heap and
+ * the caller's own buffers; and each thread's stack. */
+#define PROCESS_MARGIN (32 * HR_MIB)
+#define THREAD_MARGIN (384 * HR_KIB)
+
+enum { MAX_CONTEXT = 1 << 24, MAX_BATCH = 1 << 15, MAX_SESSIONS = 1024 };
+
+/* The index of `value` in a list that ends with NULL; 0 if there is no value. */
+static bool choose(const char *flag, const char *value, const char *const *names,
+                   const char *advice, int *index, hr_error *err) {
+    for (*index = 0; names[*index]; ++*index)
+        if (!value || strcasecmp(value, names[*index]) == 0) return true;
+    return hr_fail(err, HR_ERROR_ARGUMENT, "%s cannot be \"%s\"; use %s", flag, value, advice);
+}
+
+static bool at_most(const char *flag, uint32_t value, uint32_t most, hr_error *err) {
+    return value <= most || hr_fail(err, HR_ERROR_ARGUMENT, "%s is at most %u", flag, most);
+}
+
+static bool check_options(hr_model *model, const hr_model_options *o, hr_reader_kind *reader,
+                          hr_error *err) {
+    static const char *const devices[] = {"auto", "cpu", "cuda", NULL};
+    static const char *const kvs[] = {"f16", "f32", NULL};
+    static const char *const readers[] = {"auto", "uring", "pread", NULL};
+    int device, kv, kind;
+    if (!choose("--device", o->device, devices, "auto or cpu", &device, err) ||
+        !choose("--kv", o->kv, kvs, "f16 or f32", &kv, err) ||
+        !choose("--reader", o->reader, readers, "auto, uring or pread", &kind, err) ||
+        !at_most("--threads", o->threads, HR_MAX_THREADS, err) ||
+        !at_most("--ctx", o->context, MAX_CONTEXT, err) ||
+        !at_most("--batch", o->batch, MAX_BATCH, err) ||
+        !at_most("--parallel", o->sessions, MAX_SESSIONS, err))
+        return false;
+    if (device == 2)
+        return hr_fail(err, HR_ERROR_UNSUPPORTED,
+                       "this build has no CUDA back end; use --device cpu");
+    *reader = (hr_reader_kind)kind;
+    model->kv = kv ? HR_F32 : HR_F16;
+    model->threads = o->threads ? o->threads : hr_usable_cores("");
+    model->progress = o->progress;
+    model->progress_user = o->progress_user;
+    return true;
+}
+
+static size_t batch_bytes(void *model, uint32_t rows) {
+    return hr_workspace_bytes(model, rows);
+}
+
+static void measure_needs(hr_model *model, const hr_model_options *o) {
+    const hr_state_layout *state = &model->backend->state;
+    hr_cache_sizes cache = hr_cache_get_sizes(model->store.cache);
+    model->needs = (hr_needs){
+        .process = hr_resident_bytes() + PROCESS_MARGIN + model->threads * THREAD_MARGIN,
+        .weights = hr_loan_bytes(model->store.weights.bytes),
+        .peak_so_far = hr_peak_resident_bytes(),
+        .cache_least = cache.least,
+        .cache_full = cache.full,
+        .session = hr_loan_bytes(state->recurrent_bytes) +
+                   hr_loan_bytes(model->geometry->vocabulary * sizeof(float)),
+        .page = hr_loan_bytes(state->page_bytes),
+        .batch_bytes = batch_bytes,
+        .user = model,
+        .trained_context = HR_MIN(model->geometry->context, MAX_CONTEXT),
+        .sessions = HR_MAX(o->sessions, 1),
+        .context = o->context,
+        .batch = o->batch,
+    };
+}
+
+static uint64_t automatic_budget(void) {
+    return hr_automatic_budget(hr_available_memory(""), hr_resident_bytes());
+}
+
+static bool open_model(hr_model *model, const char *path, const hr_model_options *o,
+                       hr_error *err) {
+    hr_reader_kind reader;
+    if (!check_options(model, o, &reader, err) || !(model->source = hr_source_open(path, err)) ||
+        !(model->catalogue = hr_catalogue_open(model->source, err)))
+        return false;
+    model->geometry = hr_catalogue_geometry(model->catalogue);
+    hr_backend_options backend = {.isa = o->isa, .threads = model->threads, .kv = model->kv};
+    if (!hr_store_open(&model->store, model->source, model->catalogue, reader, o->buffered, err) ||
+        !hr_network_build(&model->network, model->catalogue, &model->store.weights, err) ||
+        !(model->backend = hr_cpu_backend(model->geometry, &model->store, &backend, err)))
+        return false;
+    model->tokenizer = hr_tokenizer_load(model->source, &model->tokenizer_error);
+
+    measure_needs(model, o);
+    return hr_make_plan(&model->needs, o->memory ? o->memory : automatic_budget(), !o->memory,
+                        &model->plan, err);
+}
+
+hr_model *hr_model_open(const char *path, const hr_model_options *options, hr_error *err) {
+    hr_model_options complete = HR_INIT(hr_model_options);
+    if (options) hr_copy_sized(&complete, options);
+    hr_model *model = hr_alloc(1, sizeof *model, err);
+    if (!model || open_model(model, path, &complete, err)) return model;
+    hr_model_close(model);
+    return NULL;
+}
+
+/* Another program may have taken memory since the plan was made. An automatic budget follows. */
+static bool follow_available_memory(hr_model *model, hr_error *err) {
+    if (!model->plan.automatic) return true;
+    uint64_t budget = automatic_budget();
+    hr_plan smaller;
+    if (budget >= model->plan.budget) return true;
+    if (!hr_make_plan(&model->needs, budget, true, &smaller, err)) return false;
+    model->plan = smaller;
+    return true;
+}
+
+static bool load(hr_model *model, hr_error *err) {
+    hr_store *store = &model->store;
+    if (!follow_available_memory(model, err)) return false;
+    hr_meter meter = {model->progress, model->progress_user, 0,
+                      hr_weights_file_bytes(&store->weights)};
+    uint64_t experts = hr_cache_get_sizes(store->cache).files;
+    bool was_resident = model->plan.resident;
+    if (was_resident) meter.total += experts;
+    if (!hr_weights_load(&store->weights, store->reader, &meter, err) ||
+        !follow_available_memory(model, err) || !hr_store_set_pool(store, model->plan.pool, err))
+        return false;
+    if (model->plan.resident) return hr_cache_fill(store->cache, &meter, err);
+    return !was_resident || hr_meter_add(&meter, experts, err);
+}
+
+bool hr_model_load(hr_model *model, hr_error *err) {
+    if (model->loaded) return true;
+    model->loaded = load(model, err);
+    if (!model->loaded) hr_store_unload(&model->store);
+    return model->loaded;
+}
+
+void hr_model_close(hr_model *model) {
+    if (!model) return;
+    if (model->backend) {
+        hr_workspace_trim(model, 0);
+        model->backend->destroy(model->backend);
+    }
+    hr_network_free(&model->network);
+    hr_store_close(&model->store);
+    hr_tokenizer_close(model->tokenizer);
+    hr_catalogue_close(model->catalogue);
+    hr_source_close(model->source);
+    free(model);
+}
+
+const hr_tokenizer *hr_model_tokenizer(const hr_model *model, hr_error *err) {
+    if (!model->tokenizer && err) *err = model->tokenizer_error;
+    return model->tokenizer;
+}

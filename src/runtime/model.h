@@ -1,0 +1,44 @@
+/* An open model, as its sessions see it. */
+#ifndef HR_RUNTIME_MODEL_H
+#define HR_RUNTIME_MODEL_H
+
+#include "model/network.h"
+
+/* The head runs on this many rows at a time, since each row of logits can take a megabyte. */
+enum { HR_HEAD_ROWS = 16 };
+
+struct hr_model {
+    hr_source *source;
+    hr_catalogue *catalogue;
+    const hr_geometry *geometry;
+    hr_tokenizer *tokenizer;
+    hr_error tokenizer_error; /* why there is none */
+    hr_store store;
+    hr_network network;
+    hr_backend *backend;
+    hr_type kv;
+    uint32_t threads;
+    hr_progress_fn *progress;
+    void *progress_user;
+
+    hr_needs needs;
+    hr_plan plan;
+    bool loaded;
+
+    uint8_t *workspace;
+    size_t workspace_bytes;
+    uint32_t workspace_rows; /* the largest batch that it is known to hold */
+    hr_stopwatch stopwatch;
+    uint64_t kv_bytes;
+};
+
+/* The workspace that a batch of so many rows needs, however many of them want logits. */
+size_t hr_workspace_bytes(const hr_model *model, uint32_t rows);
+
+/* Makes the workspace hold a batch of *rows, lowering that if the budget is short. */
+bool hr_workspace_reserve(hr_model *model, uint32_t *rows, hr_error *err);
+
+/* Gives the workspace back to the expert cache, if it holds batches of more than `rows`. */
+void hr_workspace_trim(hr_model *model, uint32_t rows);
+
+#endif

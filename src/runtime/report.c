@@ -1,0 +1,163 @@
+/* What a model tells about itself: its shape, its plan, its counters and the machine's limits. */
+#include "base/machine.h"
+#include "base/pages.h"
+#include "runtime/model.h"
+
+typedef struct census {
+    uint64_t bytes[HR_TYPE_COUNT];
+    uint64_t parameters, one_expert_a_layer;
+} census;
+
+static void count(census *c, const hr_layout *layout, uint64_t copies) {
+    c->bytes[layout->type] += copies * hr_layout_bytes(layout);
+    c->parameters += copies * layout->rows * layout->cols;
+}
+
+static census take_census(const hr_model *model) {
+    const hr_geometry *g = model->geometry;
+    census c = {0};
+    for (const hr_weight *weight = model->store.weights.first; weight; weight = weight->next)
+        count(&c, &weight->tensor.layout, 1);
+    if (!model->network.embedding.resident) count(&c, &model->network.embedding.tensor.layout, 1);
+    for (uint32_t layer = 0; g->experts && layer < g->layers; layer++)
+        for (hr_expert_part part = 0; part < HR_EXPERT_PARTS; part++) {
+            const hr_layout *layout = hr_cache_layout(model->store.cache, layer, part);
+            count(&c, layout, g->experts);
+            c.one_expert_a_layer += hr_layout_bytes(layout);
+        }
+    return c;
+}
+
+void hr_model_get_info(const hr_model *model, hr_model_info *info) {
+    static const char *const formats[] = {"GGUF", "Hugging Face", "MLX"};
+    const hr_geometry *g = model->geometry;
+    const hr_table *embedding = &model->network.embedding;
+    const hr_plan *plan = &model->plan;
+    census c = take_census(model);
+    hr_model_info all = {
+        .size = sizeof all,
+        .architecture = g->architecture,
+        .format = formats[hr_source_format(model->source)],
+        .device = model->backend->device,
+        .isa = model->backend->isa,
+        .kv = model->kv == HR_F16 ? "f16" : "f32",
+        .reader = hr_reader_name(model->store.reader),
+        .layers = g->layers,
+        .width = g->width,
+        .heads = g->attention.heads,
+        .kv_heads = g->attention.kv_heads,
+        .head_size = g->attention.head_size,
+        .vocabulary = g->vocabulary,
+        .ffn_width = g->ffn_width,
+        .experts = g->experts,
+        .experts_used = g->experts_used,
+        .trained_context = g->context,
+        .files = hr_source_file_count(model->source),
+        .parameters = c.parameters,
+        .dense_bytes = hr_weights_file_bytes(&model->store.weights),
+        .expert_bytes = c.one_expert_a_layer * g->experts,
+        .table_bytes = embedding->resident ? 0 : hr_layout_bytes(&embedding->tensor.layout),
+        .token_expert_bytes = c.one_expert_a_layer * g->experts_used,
+        .kv_bytes_per_token = model->backend->state.page_bytes / HR_PAGE_TOKENS,
+        .state_bytes = model->needs.session,
+        .batch_bytes = hr_workspace_bytes(model, plan->batch),
+        .process_bytes = model->needs.process,
+        .cache_bytes = HR_MIN(plan->pool, model->needs.cache_full),
+        .budget = plan->budget,
+        .least_budget = plan->least_budget,
+        .context = plan->context,
+        .batch = plan->batch,
+        .threads = model->threads,
+        .automatic_budget = plan->automatic,
+        .resident = plan->resident,
+    };
+    all.token_bytes = all.dense_bytes + all.token_expert_bytes;
+    for (uint32_t layer = 0; layer < g->layers; layer++)
+        all.attention_layers += g->mixer[layer] == HR_MIXER_ATTENTION;
+    for (uint32_t file = 0; file < all.files; file++) {
+        uint64_t bytes;
+        hr_source_file(model->source, file, &bytes);
+        all.file_bytes += bytes;
+    }
+    hr_copy_sized(info, &all);
+}
+
+const char *hr_model_weight_type(const hr_model *model, size_t index, uint64_t *bytes) {
+    census c = take_census(model);
+    for (hr_type type = 0; type < HR_TYPE_COUNT; type++) {
+        if (!c.bytes[type] || index--) continue;
+        if (bytes) *bytes = c.bytes[type];
+        return hr_types[type].name;
+    }
+    return NULL;
+}
+
+void hr_model_get_stats(const hr_model *model, hr_stats *stats) {
+    hr_cache_counts counts = hr_cache_get_counts(model->store.cache);
+    hr_stats all = {.size = sizeof all,
+                    .disk_bytes = hr_reader_bytes(model->store.reader),
+                    .expert_hits = counts.hits,
+                    .expert_misses = counts.misses,
+                    .kv_bytes = model->kv_bytes,
+                    .peak_rss_bytes = hr_peak_resident_bytes()};
+    hr_copy_sized(stats, &all);
+}
+
+const char *hr_model_phase(const hr_model *model, size_t index, double *seconds) {
+    static const char *const names[HR_PHASE_COUNT] = {
+        [HR_PHASE_EMBED] = "embedding",     [HR_PHASE_PROJECT] = "projections",
+        [HR_PHASE_ATTENTION] = "attention", [HR_PHASE_DELTA] = "delta_net",
+        [HR_PHASE_ROUTE] = "routing",       [HR_PHASE_EXPERTS] = "experts",
+        [HR_PHASE_HEAD] = "head",           [HR_PHASE_DISK] = "disk",
+        [HR_PHASE_OTHER] = "other",
+    };
+    if (index >= HR_PHASE_COUNT) return NULL;
+    if (seconds) *seconds = model->stopwatch.seconds[index];
+    return names[index];
+}
+
+/* Reads of an expert's size, scattered over the largest file, as many at once as a layer misses. */
+static bool measure_disk(hr_model *model, uint8_t *memory, size_t bytes, double *rate,
+                         hr_error *err) {
+    enum { READ_BYTES = 640 << 10, DEPTH = 8, ROUNDS = 64 };
+    uint32_t file = 0;
+    uint64_t size = 0;
+    for (uint32_t i = 0; i < hr_source_file_count(model->source); i++) {
+        uint64_t file_bytes;
+        hr_source_file(model->source, i, &file_bytes);
+        if (file_bytes > size) file = i;
+        size = HR_MAX(size, file_bytes);
+    }
+    size_t each = HR_MIN(HR_MIN(size, READ_BYTES), bytes / DEPTH / HR_SECTOR * HR_SECTOR), done = 0;
+    double start = hr_now();
+    for (size_t round = 0; round < ROUNDS && hr_now() - start < 0.25; round++) {
+        hr_read reads[DEPTH];
+        for (size_t i = 0; i < DEPTH; i++) {
+            uint64_t offset = (size - each) / DEPTH / ROUNDS * (i * ROUNDS + round);
+            reads[i] = (hr_read){.file = file,
+                                 .offset = offset - offset % HR_SECTOR,
+                                 .bytes = each,
+                                 .buffer = memory + i * hr_round_up(each, HR_SECTOR)};
+        }
+        if (!hr_reader_read_all(model->store.reader, reads, DEPTH, err)) return false;
+        done += DEPTH * each;
+    }
+    *rate = (double)done / (hr_now() - start);
+    return true;
+}
+
+bool hr_model_measure_bandwidth(hr_model *model, double *ram, double *disk, hr_error *err) {
+    hr_store *store = &model->store;
+    size_t room =
+        model->loaded ? hr_store_lendable(store) : model->plan.pool + model->needs.weights;
+    size_t bytes = HR_MAX(HR_MIN(room / HR_MIB * HR_MIB, HR_GIB / 2), HR_MIB); /* past any cache */
+    uint8_t *memory = model->loaded ? hr_store_borrow(store, bytes, err) : hr_pages_map(bytes, err);
+    if (!memory) return false;
+    *ram = model->backend->bandwidth(model->backend, memory, bytes);
+    bool ok = measure_disk(model, memory, bytes, disk, err);
+    if (model->loaded)
+        hr_store_repay(store, memory, bytes);
+    else
+        hr_pages_unmap(memory, bytes);
+    return ok;
+}

@@ -1,0 +1,31 @@
+/* The scratch memory of passes. A large one is borrowed for a prompt and given back after it. */
+#include "runtime/model.h"
+
+size_t hr_workspace_bytes(const hr_model *model, uint32_t rows) {
+    hr_pass dry = {.backend = model->backend, .batch = {.rows = rows, .wanted_count = rows}};
+    hr_buffer hidden = hr_network_trunk(&model->network, &dry);
+    hr_network_head(&model->network, &dry, hr_buffer_rows(hidden, 0, HR_MIN(rows, HR_HEAD_ROWS)));
+    return hr_loan_bytes(dry.peak);
+}
+
+void hr_workspace_trim(hr_model *model, uint32_t rows) {
+    if (model->workspace_rows <= rows) return;
+    model->backend->release(model->backend, model->workspace, model->workspace_bytes);
+    model->workspace = NULL;
+    model->workspace_bytes = model->workspace_rows = 0;
+}
+
+bool hr_workspace_reserve(hr_model *model, uint32_t *rows, hr_error *err) {
+    if (*rows <= model->workspace_rows) return true;
+    hr_workspace_trim(model, 0);
+    for (;; *rows /= 2) {
+        size_t bytes = hr_workspace_bytes(model, *rows);
+        model->workspace = model->backend->acquire(model->backend, bytes, *rows > 1 ? NULL : err);
+        if (model->workspace) {
+            model->workspace_bytes = bytes;
+            model->workspace_rows = *rows;
+            return true;
+        }
+        if (*rows == 1) return false;
+    }
+}
