@@ -322,7 +322,8 @@ def test_reply_cannot_control_a_terminal(command, report, flags):
     assert terminal.finish() == 0
     reply = terminal.shown.decode().replace("\r\n", "\n").rpartition("\r\x1b[K")[2]
     assert len(reply) > 1000
-    assert not re.search("[\x00-\x08\x0b-\x1f\x7f-\x9f]", reply)
+    assert not re.search("[\x00-\x08\x0b-\x1f\x80-\x9f]", reply)
+    assert flags or "\x7f" not in reply  # JSON keeps DEL, which terminals ignore
 
 
 def test_ctrl_c_clears_the_bar_and_the_unfinished_file(command, tmp_path):
@@ -330,7 +331,7 @@ def test_ctrl_c_clears_the_bar_and_the_unfinished_file(command, tmp_path):
     ids.write_text("1 " * 2000)
     os.mkfifo(rows)  # fed slowly, to make the work long on any machine
     args = ["eval", DENSE, "--tokens", ids, "--logits-ref", rows, "--logits-out", tmp_path / "out"]
-    terminal = Terminal(command, *args)
+    terminal = Terminal(command, *args, "--prefill", 0)
     with rows.open("wb", buffering=0) as pipe:
         header = {"descr": "<f4", "fortran_order": False, "shape": (2000, VOCABULARY)}
         np.lib.format.write_array_header_1_0(pipe, header)
