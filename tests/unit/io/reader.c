@@ -1,0 +1,115 @@
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/pages.h"
+#include "faulty_pread.h"
+#include "io/reader.h"
+#include "unit.h"
+
+enum { FILE_BYTES = 300001, READS = 300, MOST_BYTES = 20000, SPAN = 7 * HR_SECTOR };
+
+static char path[] = "reader-XXXXXX"; /* in the build folder: /tmp may refuse direct I/O */
+static uint8_t contents[FILE_BYTES];
+
+static int write_file(void **state) {
+    uint64_t seed = 1;
+    for (size_t i = 0; i < FILE_BYTES; i++)
+        contents[i] = (uint8_t)random_bits(&seed);
+    *state = hr_pages_map((size_t)READS * SPAN, NULL);
+    int fd = mkstemp(path);
+    return write(fd, contents, FILE_BYTES) != FILE_BYTES || close(fd);
+}
+
+static int remove_file(void **state) {
+    hr_pages_unmap(*state, (size_t)READS * SPAN);
+    return unlink(path);
+}
+
+static hr_reader *open_reader(hr_reader_kind kind, bool buffered) {
+    hr_error err;
+    hr_reader *reader = hr_reader_create(kind, buffered, &err);
+    if (!reader && err.status == HR_ERROR_UNSUPPORTED) skip();
+    assert_ok(reader && hr_reader_add_file(reader, path, &err), err);
+    return reader;
+}
+
+/* More reads than the reader holds at once, the first of which ends with the file. */
+static bool read_ranges(hr_reader *reader, uint8_t *memory, hr_error *err) {
+    static hr_read reads[READS];
+    uint64_t seed = 2;
+    memset(memory, 0, (size_t)READS * SPAN);
+    for (size_t i = 0; i < READS; i++) {
+        size_t bytes = 1 + random_bits(&seed) % MOST_BYTES, last = FILE_BYTES - bytes;
+        reads[i] = (hr_read){.offset = i ? random_bits(&seed) % last : last,
+                             .bytes = bytes,
+                             .buffer = memory + i * SPAN};
+    }
+    if (!hr_reader_read_all(reader, reads, READS, err)) return false;
+    for (size_t i = 0; i < READS; i++)
+        assert_memory_equal(hr_read_data(&reads[i]), contents + reads[i].offset, reads[i].bytes);
+    return true;
+}
+
+static void check_kind(hr_reader_kind kind, uint8_t *memory) {
+    for (int buffered = 0; buffered < 2; buffered++) {
+        hr_error err;
+        hr_reader *reader = open_reader(kind, buffered);
+        assert_ok(read_ranges(reader, memory, &err), err);
+        hr_read past_the_end = {.offset = FILE_BYTES - 5, .bytes = 6, .buffer = memory};
+        assert_false(hr_reader_read_all(reader, &past_the_end, 1, &err));
+        assert_non_null(strstr(err.message, "cut"));
+        hr_reader_destroy(reader);
+    }
+}
+
+static void uring_reads(void **state) {
+    check_kind(HR_READER_URING, *state);
+}
+
+static void pread_reads(void **state) {
+    check_kind(HR_READER_PREAD, *state);
+}
+
+static void short_and_interrupted_reads_are_retried(void **state) {
+    hr_error err;
+    hr_reader *reader = open_reader(HR_READER_PREAD, false);
+    faults.calls = 0;
+    faults.stumble = true;
+    assert_ok(read_ranges(reader, *state, &err), err);
+    faults.stumble = false;
+    assert_true(faults.calls > 2 * READS);
+    hr_reader_destroy(reader);
+}
+
+static void refused_direct_reads_fall_back(void **state) {
+    hr_error err;
+    hr_reader *reader = open_reader(HR_READER_PREAD, false);
+    faults.refuse_direct = true;
+    assert_ok(read_ranges(reader, *state, &err), err);
+    faults.refuse_direct = false;
+    assert_string_equal(hr_reader_name(reader), "pread, buffered");
+    hr_reader_destroy(reader);
+}
+
+static void an_error_names_the_file_and_passes(void **state) {
+    hr_error err;
+    hr_reader *reader = open_reader(HR_READER_PREAD, false);
+    faults.fail_call = faults.calls + 40;
+    assert_false(read_ranges(reader, *state, &err));
+    assert_int_equal(err.status, HR_ERROR_IO);
+    assert_non_null(strstr(err.message, path));
+    assert_non_null(strstr(err.message, strerror(EIO)));
+    assert_ok(read_ranges(reader, *state, &err), err);
+    hr_reader_destroy(reader);
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(uring_reads),
+        cmocka_unit_test(pread_reads),
+        cmocka_unit_test(short_and_interrupted_reads_are_retried),
+        cmocka_unit_test(refused_direct_reads_fall_back),
+        cmocka_unit_test(an_error_names_the_file_and_passes),
+    };
+    return cmocka_run_group_tests(tests, write_file, remove_file);
+}

@@ -1,0 +1,100 @@
+/* Random requests, resizes and read errors, with every expert's bytes checked against the file. */
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "faulty_pread.h"
+#include "store/store.h"
+#include "unit.h"
+
+typedef struct rig {
+    hr_source *source;
+    hr_catalogue *catalogue;
+    const hr_geometry *g;
+    hr_store store;
+    uint64_t seed;
+} rig;
+
+static void check_plane(const rig *r, const hr_tensor *tensor, hr_plane p, const uint8_t *got) {
+    uint64_t file_bytes;
+    size_t bytes = hr_plane_bytes(&tensor->layout, p);
+    FILE *file = fopen(hr_source_file(r->source, tensor->place[p].file, &file_bytes), "rb");
+    uint8_t *want = malloc(bytes);
+    assert_int_equal(fseek(file, (long)tensor->place[p].offset, SEEK_SET), 0);
+    assert_int_equal(fread(want, 1, bytes, file), bytes);
+    assert_memory_equal(got, want, bytes);
+    free(want);
+    fclose(file);
+}
+
+static void check_expert(const rig *r, uint32_t layer, const hr_expert *expert) {
+    static const char *const names[] = {"ffn_gate_exps", "ffn_up_exps", "ffn_down_exps"};
+    for (size_t part = 0; part < HR_EXPERT_PARTS; part++) {
+        const hr_matrix *matrix = &expert->part[part];
+        hr_tensor tensor;
+        assert_true(hr_catalogue_expert(r->catalogue, (int)layer, names[part], expert->id,
+                                        matrix->layout.rows, matrix->layout.cols, &tensor, NULL));
+        for (hr_plane p = 0; p < hr_types[tensor.layout.type].planes; p++)
+            check_plane(r, &tensor, p, matrix->plane[p]);
+    }
+}
+
+/* Returns whether the request succeeded. */
+static bool random_request(rig *r, bool abandon) {
+    hr_cache *cache = r->store.cache;
+    uint32_t layer = random_bits(&r->seed) % r->g->layers, ids[HR_MAX_EXPERTS];
+    size_t count = 0, taken = 0;
+    for (uint32_t id = 0, odds = 1 + random_bits(&r->seed) % 4; id < r->g->experts; id++)
+        if (random_bits(&r->seed) % odds == 0) ids[count++] = id;
+    hr_cache_request(cache, layer, ids, count);
+    hr_expert held[2];
+    while (hr_cache_take(cache, true, &held[0]) && !abandon) {
+        size_t n = 1 + hr_cache_take(cache, false, &held[1]);
+        for (size_t i = 0; i < n; i++, taken++) {
+            check_expert(r, layer, &held[i]);
+            hr_cache_release(cache, held[i].id);
+        }
+    }
+    bool ok = hr_cache_finish(cache, NULL);
+    if (ok && !abandon) assert_int_equal(taken, count);
+    return ok;
+}
+
+static void experts_are_always_the_files(void **state) {
+    hr_error err;
+    rig r = {.source = hr_source_open(*state, &err), .seed = 1};
+    assert_ok(r.source && (r.catalogue = hr_catalogue_open(r.source, &err)), err);
+    assert_ok(hr_store_open(&r.store, r.source, r.catalogue, HR_READER_PREAD, false, &err), err);
+    r.g = hr_catalogue_geometry(r.catalogue);
+    hr_cache_sizes sizes = hr_cache_get_sizes(r.store.cache);
+    assert_ok(hr_store_set_pool(&r.store, sizes.full, &err), err);
+
+    int failures = 0;
+    for (int round = 0; round < 100; round++) {
+        size_t loan = hr_store_lendable(&r.store) >> round % 4;
+        void *lent = hr_store_borrow(&r.store, loan, &err);
+        assert_ok(lent, err);
+        assert_null(hr_store_borrow(&r.store, hr_store_lendable(&r.store) + 1, NULL));
+        faults.fail_call = round % 3 ? 0 : faults.calls + 1 + (int)(random_bits(&r.seed) % 9);
+        failures += !random_request(&r, round % 7 == 0);
+        faults.fail_call = 0;
+        assert_true(random_request(&r, false));
+        hr_store_repay(&r.store, lent, loan);
+        assert_true(random_request(&r, false));
+    }
+    hr_cache_counts counts = hr_cache_get_counts(r.store.cache);
+    assert_true(failures > 5 && counts.hits > 50 &&
+                counts.misses > 2ULL * r.g->layers * r.g->experts);
+    hr_store_close(&r.store);
+    hr_catalogue_close(r.catalogue);
+    hr_source_close(r.source);
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test_prestate(experts_are_always_the_files, FIXTURES "/models/mlx_mixed/mlx"),
+        cmocka_unit_test_prestate(experts_are_always_the_files,
+                                  FIXTURES "/models/qwen3_moe/model-00001-of-00003.gguf"),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
