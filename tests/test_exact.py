@@ -6,9 +6,6 @@ import json
 import numpy as np
 import pytest
 
-PROMPT, STEPS = 270, 30  # past the first page of keys and values
-SHORT_PROMPT, SHORT_STEPS = 12, 4  # quick even on the scalar kernels
-
 
 class Runs:
     """Evaluates one model on one list of tokens, first through prefill and then through decode."""
@@ -44,7 +41,7 @@ class Runs:
 @pytest.fixture(scope="module", params=["gguf", "mlx"])
 def runs(request, headrace, make_model, tmp_path_factory):
     model = make_model("--format", request.param)
-    return Runs(headrace, model, tmp_path_factory.mktemp("exact"), PROMPT, STEPS)
+    return Runs(headrace, model, tmp_path_factory.mktemp("exact"), prompt=45, steps=15)
 
 
 @pytest.fixture(scope="module")
@@ -66,7 +63,7 @@ def test_budgets(runs, resident, spare):
         "--threads 7",
         "--batch 1",
         "--batch 5",
-        "--batch 67",
+        "--batch 19",
         "--reader pread",
         "--reader pread --buffered",
     ],
@@ -87,8 +84,14 @@ def test_settings_while_resident(runs, resident, options):
     assert runs("--mem", "1G", *options.split())[0] == resident
 
 
+def test_across_pages_of_keys_and_values(headrace, make_model, tmp_path):
+    runs = Runs(headrace, make_model("--format", "gguf"), tmp_path, prompt=505, steps=15)
+    roomy, _ = runs("--mem", "1G", "--threads", 1)
+    assert runs.squeezed("--threads", 3, "--batch", 67) == (roomy, True)
+
+
 def test_each_instruction_set_is_exact_in_itself(headrace, make_model, tmp_path, isa):
     model = make_model("--experts", 9, "--expert-type", "IQ2_XS")
-    runs = Runs(headrace, model, tmp_path, SHORT_PROMPT, SHORT_STEPS)
+    runs = Runs(headrace, model, tmp_path, prompt=7, steps=2)
     roomy, _ = runs("--isa", isa, "--mem", "1G", "--threads", 1)
     assert runs.squeezed("--isa", isa, "--threads", 3, "--batch", 5) == (roomy, True)

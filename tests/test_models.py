@@ -17,7 +17,6 @@ MODELS = Path(__file__).parent / "fixtures" / "models"
 # Rounding can flip a near tie in a router, so anything below full precision goes by the median.
 MATCH = np.mean, 1e-7
 F16_KV = np.median, 1e-6
-INT8_ACTIVATIONS = np.median, 1e-3
 
 FLOAT_FILES = [
     "granitemoe/hf",
@@ -37,18 +36,20 @@ FLOAT_FILES = [
     "qwen3_moe/model-00003-of-00003.gguf",
     "fp8/hf",
 ]
-QUANTISED_FILES = [
-    "q4_k_m/model.gguf",
-    "gguf_mixed/model.gguf",
-    "mlx_granitemoe/mlx",
-    "mlx_mixed/mlx",
-    "mlx_mxfp4/mlx",
-    "mlx_qwen3_5/mlx",
-]
+# Quantised weights meet int8 activations, which the references lack. Each bound is about twice
+# that noise; on the two GGUF files llama.cpp shows the same noise (2.6e-3 and 1.7e-3).
+QUANTISED_FILES = {
+    "q4_k_m/model.gguf": 5e-3,
+    "gguf_mixed/model.gguf": 4e-3,
+    "mlx_granitemoe/mlx": 5e-5,
+    "mlx_mixed/mlx": 4e-3,
+    "mlx_mxfp4/mlx": 1e-3,
+    "mlx_qwen3_5/mlx": 2e-3,
+}
 CASES = [
     *((file, "f32", MATCH) for file in FLOAT_FILES),
     *((file, "f16", F16_KV) for file in ("llama/hf", "llama3/hf", "qwen3_5_moe/model.gguf")),
-    *((file, "f32", INT8_ACTIVATIONS) for file in QUANTISED_FILES),
+    *((file, "f32", (np.median, limit)) for file, limit in QUANTISED_FILES.items()),
 ]
 PATHS = {"prefill": [], "decode": ["--prefill", 1], "both": ["--prefill", 23, "--batch", 9]}
 
