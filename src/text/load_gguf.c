@@ -39,9 +39,17 @@ static const struct pre_tokenizer *find_pre_tokenizer(hr_span name) {
     return NULL;
 }
 
-static bool load_pre_tokenizer(hr_tokenizer *tokenizer, const hr_source *source, hr_error *err) {
-    hr_span name = hr_span_of("default");
+static hr_span pre_tokenizer_name(const hr_source *source) {
+    hr_span name = hr_span_of("default"), architecture = hr_span_of("");
     hr_meta_string(source, "tokenizer.ggml.pre", &name);
+    hr_meta_string(source, "general.architecture", &architecture);
+    /* The converter takes Granite 3.1's for Refact's, but its tokenizer.json isolates no digits. */
+    bool granite = hr_span_is(architecture, "granite") || hr_span_is(architecture, "granitemoe");
+    return granite && hr_span_is(name, "refact") ? hr_span_of("gpt-2") : name;
+}
+
+static bool load_pre_tokenizer(hr_tokenizer *tokenizer, const hr_source *source, hr_error *err) {
+    hr_span name = pre_tokenizer_name(source);
     const struct pre_tokenizer *pre = find_pre_tokenizer(name);
     if (!pre)
         return hr_fail(err, HR_ERROR_UNSUPPORTED,
@@ -74,6 +82,12 @@ static bool add_token(hr_vocab *vocab, hr_span spelling, int64_t type, hr_error 
     }
 }
 
+static hr_merge_text next_merge(void *merges) {
+    hr_span line = hr_span_of("");
+    hr_meta_next_string(merges, &line);
+    return hr_merge_of_line(line);
+}
+
 static bool load_vocab(hr_vocab *vocab, const hr_source *source, hr_error *err) {
     hr_meta_array tokens, types, merges = {0};
     if (!hr_meta_items(source, "tokenizer.ggml.tokens", &tokens)) return fail_key("tokens", err);
@@ -89,12 +103,7 @@ static bool load_vocab(hr_vocab *vocab, const hr_source *source, hr_error *err) 
         if (typed && !hr_meta_next_int(&types, &type)) return fail_key("token_type", err);
         if (!add_token(vocab, text, type, err)) return false;
     }
-    hr_vocab_index(vocab);
-    while (merges.count) {
-        if (!hr_meta_next_string(&merges, &text)) return fail_key("merges", err);
-        if (!hr_vocab_add_merge_line(vocab, text, err)) return false;
-    }
-    return true;
+    return hr_vocab_finish(vocab, next_merge, &merges, err);
 }
 
 static bool load(hr_tokenizer *tokenizer, const hr_source *source, hr_error *err) {

@@ -15,6 +15,11 @@ typedef struct entries {
     size_t count, limit;
 } entries;
 
+typedef struct merge_list {
+    const json_t *merges;
+    size_t next;
+} merge_list;
+
 typedef struct loader {
     hr_tokenizer *tokenizer;
     hr_error *err;
@@ -166,16 +171,12 @@ static bool place_all(entries *all, json_t *plain, const json_t *added, json_t *
     return true;
 }
 
-static bool add_merges(hr_vocab *vocab, const json_t *merges, hr_error *err) {
-    for (size_t i = 0; i < json_array_size(merges); i++) {
-        const json_t *merge = json_array_get(merges, i);
-        bool ok = json_is_array(merge)
-                      ? hr_vocab_add_merge(vocab, hr_json_span(json_array_get(merge, 0)),
-                                           hr_json_span(json_array_get(merge, 1)), err)
-                      : hr_vocab_add_merge_line(vocab, hr_json_span(merge), err);
-        if (!ok) return false;
-    }
-    return true;
+static hr_merge_text next_merge(void *user) {
+    merge_list *list = user;
+    const json_t *merge = json_array_get(list->merges, list->next++);
+    if (!json_is_array(merge)) return hr_merge_of_line(hr_json_span(merge));
+    return (hr_merge_text){hr_json_span(json_array_get(merge, 0)),
+                           hr_json_span(json_array_get(merge, 1))};
 }
 
 static bool load_vocab(hr_vocab *vocab, const json_t *root, const json_t *config, hr_error *err) {
@@ -191,9 +192,7 @@ static bool load_vocab(hr_vocab *vocab, const json_t *root, const json_t *config
     for (size_t id = 0; ok && id < all.count; id++)
         ok = hr_vocab_add(vocab, all.by_id[id].spelling, all.by_id[id].flags, err);
     free(all.by_id);
-    if (!ok) return false;
-    hr_vocab_index(vocab);
-    return add_merges(vocab, merges, err);
+    return ok && hr_vocab_finish(vocab, next_merge, &(merge_list){merges, 0}, err);
 }
 
 /* Without an unknown token, the reference drops the bytes that the vocabulary lacks. */

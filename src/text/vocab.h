@@ -27,7 +27,8 @@ typedef struct hr_merge {
     hr_token left, right, result;
 } hr_merge;
 
-/* Open addressing, at most half full. A slot holds an index plus one, or zero. */
+/* Open addressing, at most half full. A slot is zero, or holds an index plus one in its low
+ * 24 bits and, above them, 8 bits of the key's hash that save most comparisons. */
 typedef struct hr_slots {
     uint32_t *slots;
     size_t mask;
@@ -45,12 +46,21 @@ typedef struct hr_vocab {
     hr_token byte_token[256]; /* HR_NO_TOKEN for a byte that encoding drops */
 } hr_vocab;
 
-/* To build one: init, add every token in the order of ids, index, add every merge. */
+/* A merge as a file spells it. */
+typedef struct hr_merge_text {
+    hr_span left, right;
+} hr_merge_text;
+
+/* From "left right". */
+hr_merge_text hr_merge_of_line(hr_span line);
+
+/* Gives the merges in order; one that is malformed has an empty side. */
+typedef hr_merge_text hr_next_merge_fn(void *user);
+
+/* To build one: init, add every token in the order of ids, finish. */
 bool hr_vocab_init(hr_vocab *vocab, size_t tokens, size_t merges, hr_error *err);
 bool hr_vocab_add(hr_vocab *vocab, hr_span spelling, unsigned flags, hr_error *err);
-void hr_vocab_index(hr_vocab *vocab);
-bool hr_vocab_add_merge(hr_vocab *vocab, hr_span left, hr_span right, hr_error *err);
-bool hr_vocab_add_merge_line(hr_vocab *vocab, hr_span line, hr_error *err); /* "left right" */
+bool hr_vocab_finish(hr_vocab *vocab, hr_next_merge_fn *next, void *user, hr_error *err);
 void hr_vocab_free(hr_vocab *vocab);
 
 static inline bool hr_vocab_has(const hr_vocab *vocab, int64_t id) {

@@ -41,7 +41,7 @@ static hr_value to_number(hr_call *call) {
 
 static hr_value absolute(hr_call *call) {
     bool negative = hr_value_compare(call->vm, call->self, hr_integer(0)) < 0;
-    return hr_operate(call->vm, negative ? HR_SUBTRACT : HR_ADD, hr_integer(0), call->self);
+    return hr_operate(call->vm, HR_SIGN, hr_integer(negative ? -1 : 1), call->self);
 }
 
 /* A width in spaces, or the very string to indent by. */

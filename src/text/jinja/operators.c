@@ -75,6 +75,7 @@ static bool contains(hr_vm *vm, hr_value container, hr_value item) {
 
 hr_value hr_operate(hr_vm *vm, hr_operator op, hr_value a, hr_value b) {
     switch (op) {
+    case HR_SIGN: return arithmetic(vm, HR_MULTIPLY, a, b);
     case HR_JOIN: return join(vm, hr_string(hr_print(vm, a)), hr_string(hr_print(vm, b)));
     case HR_EQUAL: return hr_boolean(hr_value_equal(vm, a, b));
     case HR_UNEQUAL: return hr_boolean(!hr_value_equal(vm, a, b));

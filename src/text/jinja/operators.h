@@ -11,6 +11,7 @@ typedef enum hr_operator {
     HR_DIVIDE,
     HR_FLOOR_DIVIDE,
     HR_MODULO,
+    HR_SIGN, /* -b and +b, with a as -1 and 1 */
     HR_JOIN, /* ~ */
     HR_EQUAL,
     HR_UNEQUAL,

@@ -215,7 +215,7 @@ static hr_node *parse_filters(parser *p, hr_node *node) {
 static hr_node *parse_signed(parser *p) {
     bool minus = accept(p, "-");
     if (!minus && !accept(p, "+")) return parse_postfix(p);
-    return make_binary(p, minus ? HR_SUBTRACT : HR_ADD, make_literal(p, hr_integer(0)),
+    return make_binary(p, HR_SIGN, make_literal(p, hr_integer(minus ? -1 : 1)),
                        nested(p, parse_signed));
 }
 
