@@ -56,7 +56,7 @@ def print_table(medians: dict[str, Rates]) -> None:
 def print_machine(args: argparse.Namespace, plan: Any) -> None:
     name = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     print(f"{name[1] if name else os.uname().machine}, {plan['isa']}, {args.threads} threads")
-    print(f"{args.model.name}: {plan['file_bytes'] / 1e9:.1f} GB; median of {args.runs} runs")
+    print(f"{args.model.name}: {plan['file_bytes'] / 1e9:.3g} GB; median of {args.runs} runs")
 
 
 def print_limit(medium: str, bandwidth: float, token_bytes: float, rate: float) -> None:
