@@ -243,6 +243,11 @@ def test_unknown_names_in_gguf(refusal, tmp_path):
     assert "SentencePiece" in refusal(write_gguf(tmp_path, make(), "default", model="llama"))
 
 
+def test_a_setting_in_quotes(refusal, tmp_path):
+    (tmp_path / "generation_config.json").write_text('{"temperature": "0.5"}')
+    assert "temperature must be a number" in refusal(write_folder(tmp_path, make()))
+
+
 def test_a_folder_without_a_tokenizer(refusal, tmp_path):
     (tmp_path / "config.json").write_text("{}")
     assert "no tokenizer.json" in refusal(tmp_path)

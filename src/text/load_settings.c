@@ -59,7 +59,8 @@ static void add_stop(hr_vocab *vocab, int64_t id) {
 }
 
 static void add_json_stops(hr_vocab *vocab, const json_t *ids) {
-    if (json_is_integer(ids)) add_stop(vocab, json_integer_value(ids));
+    double id = json_is_number(ids) ? json_number_value(ids) : HR_NO_TOKEN;
+    if (id >= 0 && id < HR_MAX_TOKENS) add_stop(vocab, (int64_t)id);
     for (size_t i = 0; i < json_array_size(ids); i++)
         add_json_stops(vocab, json_array_get(ids, i));
 }
@@ -126,13 +127,28 @@ static hr_sampling load_sampling(const files *f) {
     return s;
 }
 
+/* Ignoring "temperature": "0.5" would change the replies without a word. */
+static bool check_numbers(const files *f, hr_error *err) {
+    static const char *const keys[] = {
+        "eos_token_id",     "temperature",      "top_p", "top_k", "min_p", "repetition_penalty",
+        "presence_penalty", "frequency_penalty"};
+    for (size_t i = 0; i < HR_COUNT(keys); i++) {
+        const json_t *value = json_object_get(f->generation, keys[i]);
+        if (json_is_string(value) || json_is_string(json_array_get(value, 0)))
+            return hr_fail(err, HR_ERROR_FORMAT,
+                           "%s/generation_config.json: %s must be a number, without quotes",
+                           hr_source_path(f->source), keys[i]);
+    }
+    return true;
+}
+
 bool hr_load_settings(hr_tokenizer *tokenizer, const hr_source *source, const json_t *config,
                       hr_error *err) {
     files f = {.source = source, .tokenizer_config = config};
     bool ok = hr_source_json(source, "config.json", &f.config, err) &&
               hr_source_json(source, "generation_config.json", &f.generation, err) &&
               hr_source_json(source, "special_tokens_map.json", &f.special_map, err) &&
-              load_specials(tokenizer, &f, err);
+              check_numbers(&f, err) && load_specials(tokenizer, &f, err);
     if (ok) {
         load_stops(&tokenizer->vocab, &f);
         tokenizer->sampling = load_sampling(&f);

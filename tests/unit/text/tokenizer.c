@@ -93,7 +93,7 @@ static void assert_stops(const hr_tokenizer *t, unsigned set) {
 }
 
 static void stop_tokens_are_the_union_of_all_files(void **state) {
-    write_json(*state, "generation_config.json", "{'eos_token_id': [3, 99999, -1]}");
+    write_json(*state, "generation_config.json", "{'eos_token_id': [3.0, 99999, -1]}");
     write_json(*state, "tokenizer_config.json", "{'eos_token': {'content': '</a>'}}");
     hr_tokenizer *t =
         open_folder(*state, "{'eos_token_id': 4, 'text_config': {'eos_token_id': 5}}");
