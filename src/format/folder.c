@@ -95,7 +95,7 @@ static bool read_only_gguf(hr_source *source, const file_set *found, hr_error *e
         if (!split || !hr_parse_shard_name(found->paths[i], &other) || other.count != name.count ||
             other.number_at != name.number_at ||
             strncmp(first, found->paths[i], name.number_at) != 0)
-            return hr_fail(err, HR_ERROR_ARGUMENT,
+            return hr_fail(err, HR_ERROR_UNSUPPORTED,
                            "%s holds several GGUF models; name one, such as %s", source->path,
                            first);
     return hr_gguf_read(source, first, err);
