@@ -47,7 +47,7 @@ install: build
 test: configure .venv/ready
 	cmake --build $(BUILD)
 	$(SANITIZERS) ctest --test-dir $(BUILD) --output-on-failure --no-tests=error
-	$(SANITIZERS) $(VENV)/pytest -q --binary $(BUILD)/headrace $(PYTEST_FLAGS)
+	$(SANITIZERS) $(VENV)/pytest -q --binary=$(BUILD)/headrace $(PYTEST_FLAGS)
 
 test-sanitize:
 	$(MAKE) test PRESET=asan
