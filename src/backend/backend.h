@@ -136,7 +136,7 @@ struct hr_backend {
     double (*bandwidth)(hr_backend *backend, void *memory, size_t bytes);
 
     /* out = scale * the table's rows for the batch's tokens. */
-    void (*embed)(hr_pass *pass, const hr_table *table, float scale, hr_buffer out);
+    void (*embed)(hr_pass *pass, const hr_weight *table, float scale, hr_buffer out);
     void (*project)(hr_pass *pass, const hr_input *input, const hr_projection *list, size_t count);
     void (*attend)(hr_pass *pass, const hr_attention *op);
     void (*delta)(hr_pass *pass, const hr_delta *op);

@@ -19,7 +19,7 @@ static void *layer_at(const hr_network *network, size_t index) {
     return network->layers + index * network->family->layer_bytes;
 }
 
-bool hr_network_build(hr_network *network, const hr_catalogue *catalogue, hr_weights *weights,
+bool hr_network_build(hr_network *network, const hr_catalogue *catalogue, hr_store *store,
                       hr_error *err) {
     const hr_geometry *g = hr_catalogue_geometry(catalogue);
     *network = (hr_network){.geometry = g};
@@ -29,19 +29,19 @@ bool hr_network_build(hr_network *network, const hr_catalogue *catalogue, hr_wei
     if (!network->family)
         return hr_fail(err, HR_ERROR_UNSUPPORTED, "this build cannot run %s models",
                        g->architecture);
-    if (!hr_catalogue_tensor(catalogue, HR_NO_LAYER, "token_embd", g->vocabulary, g->width,
-                             &network->embedding.tensor, err))
-        return false;
     if (!(network->layers = hr_alloc(g->layers, network->family->layer_bytes, err))) return false;
 
-    hr_builder b = {.catalogue = catalogue, .geometry = g, .weights = weights};
+    hr_builder b = {.catalogue = catalogue, .geometry = g, .weights = &store->weights};
     for (b.layer = 0; b.layer < (int)g->layers; b.layer++)
         network->family->declare(&b, layer_at(network, (size_t)b.layer));
     b.layer = HR_NO_LAYER;
     network->norm = hr_declare_vector(&b, "output_norm", g->width);
-    network->head =
-        hr_declare_matrix(&b, g->tied_head ? "token_embd" : "output", g->vocabulary, g->width);
-    if (g->tied_head) network->embedding.resident = network->head;
+    if (!g->tied_head) {
+        network->head = hr_declare_matrix(&b, "output", g->vocabulary, g->width);
+        b.weights = &store->tables;
+    }
+    network->embedding = hr_declare_matrix(&b, "token_embd", g->vocabulary, g->width);
+    if (g->tied_head) network->head = network->embedding;
     if (b.error.status != HR_OK && err) *err = b.error;
     return b.error.status == HR_OK;
 }
@@ -61,7 +61,7 @@ hr_buffer hr_network_trunk(const hr_network *network, hr_pass *pass) {
     const hr_geometry *g = network->geometry;
     hr_buffer x = hr_pass_buffer(pass, pass->batch.rows, g->width);
     hr_pass_enter(pass, HR_PHASE_EMBED);
-    pass->backend->embed(pass, &network->embedding, g->embedding_scale, x);
+    pass->backend->embed(pass, network->embedding, g->embedding_scale, x);
 
     size_t mark = pass->used;
     for (uint32_t i = 0; i < g->layers; i++) {

@@ -7,13 +7,12 @@
 typedef struct hr_network {
     const hr_geometry *geometry;
     const hr_family *family;
-    hr_table embedding;
     uint8_t *layers;
-    const hr_weight *norm, *head;
+    const hr_weight *embedding, *norm, *head;
 } hr_network;
 
-/* Checks every tensor's shape and declares it to `weights`. Free the network even if this fails. */
-bool hr_network_build(hr_network *network, const hr_catalogue *catalogue, hr_weights *weights,
+/* Checks every tensor's shape and declares it to the store. Free the network even if this fails. */
+bool hr_network_build(hr_network *network, const hr_catalogue *catalogue, hr_store *store,
                       hr_error *err);
 void hr_network_free(hr_network *network);
 

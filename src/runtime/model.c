@@ -62,6 +62,7 @@ static void measure_needs(hr_model *model, const hr_model_options *o) {
     model->needs = (hr_needs){
         .process = hr_resident_bytes() + PROCESS_MARGIN + model->threads * THREAD_MARGIN,
         .weights = hr_loan_bytes(model->store.weights.bytes),
+        .tables = hr_loan_bytes(model->store.tables.bytes),
         .peak_so_far = hr_peak_resident_bytes(),
         .cache_least = cache.least,
         .cache_full = cache.full,
@@ -90,7 +91,7 @@ static bool open_model(hr_model *model, const char *path, const hr_model_options
     model->geometry = hr_catalogue_geometry(model->catalogue);
     hr_backend_options backend = {.isa = o->isa, .threads = model->threads, .kv = model->kv};
     if (!hr_store_open(&model->store, model->source, model->catalogue, reader, o->buffered, err) ||
-        !hr_network_build(&model->network, model->catalogue, &model->store.weights, err) ||
+        !hr_network_build(&model->network, model->catalogue, &model->store, err) ||
         !(model->backend = hr_cpu_backend(model->geometry, &model->store, &backend, err)))
         return false;
     model->tokenizer = hr_tokenizer_load(model->source, &model->tokenizer_error);
@@ -120,19 +121,26 @@ static bool follow_available_memory(hr_model *model, hr_error *err) {
     return true;
 }
 
+static uint64_t bytes_to_load(const hr_model *model) {
+    const hr_store *store = &model->store;
+    return hr_weights_file_bytes(&store->weights) +
+           (model->plan.holds_tables ? hr_weights_file_bytes(&store->tables) : 0) +
+           (model->plan.resident ? hr_cache_get_sizes(store->cache).files : 0);
+}
+
 static bool load(hr_model *model, hr_error *err) {
     hr_store *store = &model->store;
     if (!follow_available_memory(model, err)) return false;
-    hr_meter meter = {model->progress, model->progress_user, 0,
-                      hr_weights_file_bytes(&store->weights)};
-    uint64_t experts = hr_cache_get_sizes(store->cache).files;
-    bool was_resident = model->plan.resident;
-    if (was_resident) meter.total += experts;
+    hr_meter meter = {model->progress, model->progress_user, 0, bytes_to_load(model)};
     if (!hr_weights_load(&store->weights, store->reader, &meter, err) ||
-        !follow_available_memory(model, err) || !hr_store_set_pool(store, model->plan.pool, err))
+        !follow_available_memory(model, err))
         return false;
-    if (model->plan.resident) return hr_cache_fill(store->cache, &meter, err);
-    return !was_resident || hr_meter_add(&meter, experts, err);
+    meter.total = bytes_to_load(model);
+    return (!model->plan.holds_tables ||
+            hr_weights_load(&store->tables, store->reader, &meter, err)) &&
+           hr_store_set_pool(store, model->plan.pool, err) &&
+           (model->plan.resident ? hr_cache_fill(store->cache, &meter, err)
+                                 : hr_meter_add(&meter, 0, err));
 }
 
 bool hr_model_load(hr_model *model, hr_error *err) {

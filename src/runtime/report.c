@@ -18,7 +18,8 @@ static census take_census(const hr_model *model) {
     census c = {0};
     for (const hr_weight *weight = model->store.weights.first; weight; weight = weight->next)
         count(&c, &weight->tensor.layout, 1);
-    if (!model->network.embedding.resident) count(&c, &model->network.embedding.tensor.layout, 1);
+    for (const hr_weight *table = model->store.tables.first; table; table = table->next)
+        count(&c, &table->tensor.layout, 1);
     for (uint32_t layer = 0; g->experts && layer < g->layers; layer++)
         for (hr_expert_part part = 0; part < HR_EXPERT_PARTS; part++) {
             const hr_layout *layout = hr_cache_layout(model->store.cache, layer, part);
@@ -31,7 +32,6 @@ static census take_census(const hr_model *model) {
 void hr_model_get_info(const hr_model *model, hr_model_info *info) {
     static const char *const formats[] = {"GGUF", "Hugging Face", "MLX"};
     const hr_geometry *g = model->geometry;
-    const hr_table *embedding = &model->network.embedding;
     const hr_plan *plan = &model->plan;
     census c = take_census(model);
     hr_model_info all = {
@@ -56,7 +56,6 @@ void hr_model_get_info(const hr_model *model, hr_model_info *info) {
         .parameters = c.parameters,
         .dense_bytes = hr_weights_file_bytes(&model->store.weights),
         .expert_bytes = c.one_expert_a_layer * g->experts,
-        .table_bytes = embedding->resident ? 0 : hr_layout_bytes(&embedding->tensor.layout),
         .token_expert_bytes = c.one_expert_a_layer * g->experts_used,
         .kv_bytes_per_token = model->backend->state.page_bytes / HR_PAGE_TOKENS,
         .state_bytes = model->needs.session,
@@ -72,6 +71,8 @@ void hr_model_get_info(const hr_model *model, hr_model_info *info) {
         .resident = plan->resident,
     };
     all.token_bytes = all.dense_bytes + all.token_expert_bytes;
+    *(plan->holds_tables ? &all.dense_bytes : &all.table_bytes) +=
+        hr_weights_file_bytes(&model->store.tables);
     for (uint32_t layer = 0; layer < g->layers; layer++)
         all.attention_layers += g->mixer[layer] == HR_MIXER_ATTENTION;
     for (uint32_t file = 0; file < all.files; file++) {

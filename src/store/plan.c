@@ -25,6 +25,14 @@ static uint32_t largest_batch(const hr_needs *needs, uint32_t rows, size_t room)
     return rows;
 }
 
+/* Tables cost neither context nor, in a session of ordinary length, any expert's place. */
+static bool has_room_for_tables(const hr_needs *needs, const hr_plan *plan, size_t least_pool) {
+    size_t longest = needs->cache_least + sessions_bytes(needs, plan->context);
+    size_t ordinary = least_pool + needs->cache_full - needs->cache_least;
+    size_t batch = needs->batch_bytes(needs->user, plan->batch);
+    return needs->tables + batch + HR_MAX(longest, ordinary) <= plan->pool;
+}
+
 static bool refuse(const hr_needs *needs, const hr_plan *plan, hr_error *err) {
     const char *or_context = needs->context > LEAST_CONTEXT ? ", or lower --ctx" : "";
     hr_size_text have = hr_size(plan->budget), need = hr_size(plan->least_budget);
@@ -70,5 +78,7 @@ bool hr_make_plan(const hr_needs *needs, uint64_t budget, bool automatic, hr_pla
     uint32_t rows = plan->resident ? RESIDENT_BATCH : STREAMING_BATCH;
     plan->batch = needs->batch ? largest_batch(needs, needs->batch, least_batch_bytes + spare)
                                : largest_batch(needs, rows, room);
+    plan->holds_tables = has_room_for_tables(needs, plan, least_pool);
+    if (plan->holds_tables) plan->pool -= needs->tables;
     return true;
 }

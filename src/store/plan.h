@@ -17,6 +17,7 @@ enum {
 
 typedef struct hr_needs {
     size_t process, weights;
+    size_t tables;      /* lookup tables, which are held only if there is room to spare */
     size_t peak_so_far; /* of the process, which the budget must cover too */
     size_t cache_least, cache_full;
     size_t session; /* each, apart from its pages */
@@ -30,7 +31,8 @@ typedef struct hr_needs {
 
 typedef struct hr_plan {
     uint64_t budget, least_budget;
-    bool automatic, resident;
+    bool automatic;
+    bool resident, holds_tables;
     size_t pool;
     uint32_t context, batch;
 } hr_plan;

@@ -21,6 +21,7 @@ bool hr_store_open(hr_store *store, const hr_source *source, const hr_catalogue 
 void hr_store_close(hr_store *store) {
     hr_cache_destroy(store->cache);
     hr_weights_free(&store->weights);
+    hr_weights_free(&store->tables);
     hr_reader_destroy(store->reader);
 }
 
@@ -32,6 +33,7 @@ bool hr_store_set_pool(hr_store *store, size_t bytes, hr_error *err) {
 
 void hr_store_unload(hr_store *store) {
     hr_weights_unload(&store->weights);
+    hr_weights_unload(&store->tables);
     hr_cache_resize(store->cache, hr_cache_get_sizes(store->cache).least);
 }
 

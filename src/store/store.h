@@ -9,6 +9,7 @@
 typedef struct hr_store {
     hr_reader *reader;
     hr_weights weights;
+    hr_weights tables; /* loaded only if the plan has room for them */
     hr_cache *cache;
     size_t pool, lent; /* the cache has the difference, and never less than its minimum */
 } hr_store;

@@ -6,12 +6,12 @@ static size_t row_span(const hr_layout *layout, hr_plane plane) {
     return hr_read_span(HR_SECTOR - 1, hr_row_bytes(layout, plane));
 }
 
-size_t hr_table_scratch(const hr_table *table, size_t count) {
+size_t hr_table_scratch(const hr_weight *table, size_t count) {
     const hr_layout *layout = &table->tensor.layout;
     size_t bytes = 0;
     for (hr_plane plane = 0; plane < hr_types[layout->type].planes; plane++)
         bytes += row_span(layout, plane);
-    return table->resident ? 0 : bytes * HR_MIN(count, ROWS_AT_ONCE);
+    return bytes * HR_MIN(count, ROWS_AT_ONCE);
 }
 
 static bool read_rows(const hr_tensor *tensor, hr_reader *reader, const hr_token *ids, size_t count,
@@ -40,12 +40,12 @@ static bool read_rows(const hr_tensor *tensor, hr_reader *reader, const hr_token
     return true;
 }
 
-bool hr_table_rows(const hr_table *table, hr_reader *reader, const hr_token *ids, size_t count,
+bool hr_table_rows(const hr_weight *table, hr_reader *reader, const hr_token *ids, size_t count,
                    uint8_t *scratch, float *out, hr_error *err) {
     size_t cols = table->tensor.layout.cols;
-    if (table->resident) {
+    if (!hr_table_on_disk(table)) {
         for (size_t i = 0; i < count; i++)
-            hr_decode_row(&table->resident->matrix, (size_t)ids[i], out + i * cols);
+            hr_decode_row(&table->matrix, (size_t)ids[i], out + i * cols);
         return true;
     }
     for (size_t i = 0; i < count; i += ROWS_AT_ONCE)

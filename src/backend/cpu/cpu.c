@@ -60,12 +60,13 @@ static double bandwidth(hr_backend *backend, void *memory, size_t bytes) {
     return (double)hr_layout_bytes(&matrix.layout) / best;
 }
 
-static void embed(hr_pass *pass, const hr_table *table, float scale, hr_buffer out) {
+static void embed(hr_pass *pass, const hr_weight *table, float scale, hr_buffer out) {
     const hr_cpu *cpu = hr_cpu_of(pass);
     size_t mark = pass->used;
     uint8_t *scratch = hr_pass_take(pass, hr_table_scratch(table, out.rows), HR_SECTOR);
     pass->used = mark;
     if (!hr_pass_live(pass)) return;
+    if (hr_table_on_disk(table)) hr_pass_enter(pass, HR_PHASE_DISK);
     float *rows = hr_row(out, 0);
     if (hr_table_rows(table, cpu->store->reader, pass->batch.tokens, out.rows, scratch, rows,
                       &pass->error))

@@ -6,9 +6,9 @@
 
 enum {
     FILL_COLUMNS = 4 * HR_MAX_BLOCK,
-    TASK_BYTES =
-        64 << 10,    /* of weights: a few microseconds, which is all that a barrier can lose */
-    TASK_ROWS = 32,  /* a multiple of every kernel's tile, and of a cache line of results */
+    TASK_BYTES = 256 << 10, /* of weights: long enough to stream, short enough to even out */
+    LEAST_TASK_BYTES = 32 << 10,
+    BAND_ROWS = 32,  /* a multiple of every kernel's tile, and of a cache line of results */
     INPUT_STEP = 12, /* likewise for inputs */
 };
 
@@ -64,50 +64,63 @@ void hr_cpu_fill(const hr_cpu *cpu, const hr_input *input, const hr_operands *op
                 &(fill_job){cpu, input, operands});
 }
 
-/* A task is some rows of the matrix times some inputs. Rows vary fastest, so that a thread's
- * consecutive tasks stream through the weights while their inputs stay in its cache. */
-typedef struct cut {
-    uint32_t rows, inputs; /* of one task */
-    uint32_t slices;       /* tasks that share inputs */
-    uint32_t end;          /* one past the last task */
-} cut;
+/* A band is BAND_ROWS rows of a matrix times one group of inputs. The bands of all the products are
+ * laid end to end, each as long as its cost, and every task takes an equal stretch. Rows vary
+ * fastest, so a thread streams through the weights while its inputs stay in its cache. */
+typedef struct bands {
+    size_t inputs;           /* of a group */
+    size_t per_group, count; /* bands */
+    size_t start, cost;      /* where the first lies, and the length of each */
+} bands;
 
 typedef struct multiply_job {
     const hr_kernels *kernels;
     const hr_multiply *list;
-    cut cuts[HR_MAX_MULTIPLIES];
+    size_t count, task_cost;
+    bands bands[HR_MAX_MULTIPLIES];
 } multiply_job;
 
-static void multiply_task(const void *job, uint32_t task) {
-    const multiply_job *all = job;
-    const cut *c = all->cuts;
-    while (task >= c->end)
-        c++;
-    const hr_multiply *m = &all->list[c - all->cuts];
-    if (c > all->cuts) task -= c[-1].end;
-    size_t row = (size_t)(task % c->slices) * c->rows,
-           input = (size_t)(task / c->slices) * c->inputs;
-
+static void multiply_part(const hr_kernels *kernels, const hr_multiply *m, size_t row,
+                          size_t end_row, size_t input, size_t end_input) {
     const uint8_t *inputs[HR_PRODUCT_INPUTS];
     hr_product product = {.matrix = m->matrix,
                           .first_row = row,
-                          .rows = HR_MIN(c->rows, m->matrix->layout.rows - row),
+                          .rows = HR_MIN(end_row, m->matrix->layout.rows) - row,
                           .inputs = inputs,
-                          .input_count = HR_MIN(c->inputs, m->out.rows - input),
+                          .input_count = HR_MIN(end_input, m->out.rows) - input,
                           .out = hr_row(m->out, input) + row,
                           .out_stride = m->out.width};
-    for (size_t i = 0; i < product.input_count; i++) {
-        size_t source = m->gather ? m->gather[input + i] : m->first + input + i;
-        inputs[i] = m->operand->rows + source * m->operand->stride;
-    }
-    all->kernels->product[m->matrix->layout.type](&product);
+    for (size_t i = 0; i < product.input_count; i++)
+        inputs[i] = m->operand->rows +
+                    (m->gather ? m->gather[input + i] : m->first + input + i) * m->operand->stride;
+    kernels->product[m->matrix->layout.type](&product);
 
     for (size_t i = input; i < input + product.input_count; i++) {
         float *out = hr_row(m->out, i) + row;
         if (m->sum.address)
-            all->kernels->mix(hr_row(m->sum, i) + row, 1, out, m->scale, product.rows);
+            kernels->mix(hr_row(m->sum, i) + row, 1, out, m->scale, product.rows);
         else if (m->scale != 0 && m->scale != 1)
-            all->kernels->scale(out, out, m->scale, NULL, product.rows);
+            kernels->scale(out, out, m->scale, NULL, product.rows);
+    }
+}
+
+/* The first band that starts at or after a point. */
+static size_t band_from(const bands *b, size_t point) {
+    return point <= b->start ? 0 : HR_MIN(hr_div_up(point - b->start, b->cost), b->count);
+}
+
+static void multiply_task(const void *argument, uint32_t task) {
+    const multiply_job *job = argument;
+    size_t from = task * job->task_cost, to = from + job->task_cost;
+    for (size_t i = 0; i < job->count && job->bands[i].start < to; i++) {
+        const bands *b = &job->bands[i];
+        if (b->start + b->count * b->cost <= from) continue;
+        for (size_t band = band_from(b, from), end = band_from(b, to), n; band < end; band += n) {
+            size_t row = band % b->per_group, input = band / b->per_group * b->inputs;
+            n = HR_MIN(end - band, b->per_group - row);
+            multiply_part(job->kernels, &job->list[i], row * BAND_ROWS, (row + n) * BAND_ROWS,
+                          input, input + b->inputs);
+        }
     }
 }
 
@@ -116,18 +129,26 @@ void hr_cpu_multiply(const hr_cpu *cpu, const hr_multiply *list, size_t count) {
     multiply_job job;
     job.kernels = &cpu->kernels;
     job.list = list;
-    uint32_t tasks = 0;
+    job.count = count;
+    size_t cost = 0, all_bands = 0;
     for (size_t i = 0; i < count; i++) {
         const hr_layout *layout = &list[i].matrix->layout;
         size_t inputs = list[i].out.rows, groups = hr_div_up(inputs, HR_PRODUCT_INPUTS);
-        size_t rows = hr_round_up(hr_div_up(TASK_BYTES, hr_row_bytes(layout, HR_CODES)), TASK_ROWS);
-        cut *c = &job.cuts[i];
-        c->rows = (uint32_t)rows;
-        c->inputs = (uint32_t)hr_round_up(hr_div_up(inputs, groups), INPUT_STEP);
-        c->slices = (uint32_t)hr_div_up(layout->rows, rows);
-        c->end = tasks += c->slices * (uint32_t)hr_div_up(inputs, c->inputs);
+        bands *b = &job.bands[i];
+        b->inputs = hr_round_up(hr_div_up(inputs, groups), INPUT_STEP);
+        b->per_group = hr_div_up(layout->rows, BAND_ROWS);
+        b->count = b->per_group * hr_div_up(inputs, b->inputs);
+        b->start = cost;
+        /* In bytes read: four more inputs take about as long as reading the weights. */
+        b->cost = HR_MIN(layout->rows, BAND_ROWS) * hr_row_bytes(layout, HR_CODES) *
+                  (3 + HR_MIN(inputs, b->inputs)) / 4;
+        cost += b->count * b->cost;
+        all_bands += b->count;
     }
-    hr_pool_run(cpu->pool, tasks, multiply_task, &job);
+    size_t tasks = hr_round_up(hr_div_up(cost, TASK_BYTES), cpu->threads);
+    tasks = HR_MIN(HR_MIN(tasks, all_bands), hr_div_up(cost, LEAST_TASK_BYTES));
+    job.task_cost = hr_div_up(cost, HR_MAX(tasks, 1));
+    hr_pool_run(cpu->pool, (uint32_t)tasks, multiply_task, &job);
 }
 
 void hr_cpu_project(hr_pass *pass, const hr_input *input, const hr_projection *list, size_t count) {

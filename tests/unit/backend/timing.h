@@ -21,22 +21,24 @@
         best;                                                                                      \
     })
 
-/* Touches one byte of each cache line, well after asking for it. */
+/* Touches one byte of each cache line, in eight streams: one alone is slower. */
 static double memory_limit(void) {
+    enum { STREAMS = 8, LENGTH = COLD_BYTES / STREAMS - 4160 };
     fence f = {0};
     const volatile uint8_t *memory = fenced(&f, COLD_BYTES);
-    double seconds = BEST_SECONDS(for (size_t at = 0; at < COLD_BYTES; at += 64) {
-        __builtin_prefetch((const uint8_t *)memory + at + 4096);
-        (void)memory[at];
-    });
+    double seconds = BEST_SECONDS(
+        for (size_t at = 0; at < LENGTH; at += 64) for (size_t s = 0; s < STREAMS; s++)(void)
+            memory[s * LENGTH + at]);
     check_and_free(&f);
-    return (double)COLD_BYTES / seconds;
+    return (double)STREAMS * LENGTH / seconds;
 }
 
 static double product_seconds(const hr_kernels *k, const hr_matrix *matrix, size_t rows,
                               const uint8_t *const *inputs, size_t count, float *out) {
-    hr_product job = {matrix, 0, rows, inputs, count, out, rows};
-    return BEST_SECONDS(k->product[matrix->layout.type](&job));
+    size_t task = hr_round_up(256 * HR_KIB / hr_row_bytes(&matrix->layout, HR_CODES), 32);
+    return BEST_SECONDS(
+        for (size_t row = 0; row < rows; row += task) k->product[matrix->layout.type](
+            &(hr_product){matrix, row, HR_MIN(task, rows - row), inputs, count, out + row, rows}));
 }
 
 static void time_product(const hr_kernels *k, hr_type type, double limit) {

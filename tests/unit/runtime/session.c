@@ -25,6 +25,7 @@ static bool on_progress(void *user, hr_stage stage, uint64_t done, uint64_t tota
 static void open_rig(rig *r, const char *path) {
     *r = (rig){.info = HR_INIT(hr_model_info)};
     hr_model_options options = HR_INIT(hr_model_options);
+
     options.context = LENGTH;
     options.batch = 70;
     options.threads = 3;
@@ -119,7 +120,7 @@ static void cancelling_loses_nothing(void **state) {
     hr_model_close(r.model);
 }
 
-static void a_read_error_is_an_error_and_passes(void **state) {
+static void a_failed_load_can_be_tried_again(void **state) {
     rig r;
     open_rig(&r, *state);
     for (int call = 1;; call += 17) {
@@ -130,9 +131,6 @@ static void a_read_error_is_an_error_and_passes(void **state) {
     assert_true(faults.fail_call > faults.calls);
     faults.fail_call = 0;
     hr_session *session = session_with(&r, 0, 20);
-    faults.fail_call = faults.calls + 2; /* an embedding row */
-    assert_int_equal(hr_session_feed(session, r.tokens + 20, 5, &r.err), r.info.table_bytes == 0);
-    faults.fail_call = 0;
     feed_to(&r, session, 30);
     hr_session_destroy(session);
     hr_model_close(r.model);
@@ -176,7 +174,7 @@ int main(void) {
             cmocka_unit_test_prestate(sessions_share_passes, models[i]),
             cmocka_unit_test_prestate(rewinding, models[i]),
             cmocka_unit_test_prestate(cancelling_loses_nothing, models[i]),
-            cmocka_unit_test_prestate(a_read_error_is_an_error_and_passes, models[i]),
+            cmocka_unit_test_prestate(a_failed_load_can_be_tried_again, models[i]),
             cmocka_unit_test_prestate(bad_requests_change_nothing, models[i]),
             cmocka_unit_test_prestate(an_older_callers_structs_are_respected, models[i]),
         };

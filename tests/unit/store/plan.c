@@ -11,6 +11,7 @@ static size_t batch_bytes(void *user, uint32_t rows) {
 /* About those of a 35B model. */
 static const hr_needs typical = {.process = 60 * HR_MIB,
                                  .weights = 1300 * HR_MIB,
+                                 .tables = 400 * HR_MIB,
                                  .cache_least = 34 * HR_MIB,
                                  .cache_full = 18 * HR_GIB,
                                  .session = 64 * HR_MIB,
@@ -39,7 +40,9 @@ static void every_plan_keeps_its_promise(void **state) {
         }
         size_t pages = hr_div_up(plan.context, HR_PAGE_TOKENS);
         size_t sessions = needs.sessions * (needs.session + pages * needs.page);
-        assert_int_equal(needs.process + needs.weights + plan.pool, budget);
+        assert_int_equal(needs.process + needs.weights + plan.pool +
+                             (plan.holds_tables ? needs.tables : 0),
+                         budget);
         assert_true(needs.cache_least + sessions +
                         batch_bytes(NULL, HR_MIN(plan.batch, HR_LEAST_BATCH)) <=
                     plan.pool);

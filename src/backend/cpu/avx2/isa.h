@@ -62,10 +62,7 @@ INLINE vf load_f16(const void *p) {
 }
 
 INLINE vf load_bf16(const void *p) {
-    const vu spread = {0x01008080, 0x03028080, 0x05048080, 0x07068080,
-                       0x09088080, 0x0b0a8080, 0x0d0c8080, 0x0f0e8080};
-    return (vf)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(p)),
-                                   (__m256i)spread);
+    return (vf)((vu)_mm256_cvtepu16_epi32(_mm_loadu_si128(p)) << 16);
 }
 
 /* The values over 256: as halves, they need only their exponent moved. */
@@ -81,6 +78,10 @@ INLINE void store_f16(void *p, vf v) {
 /* A byte of `index` with its top bit set gives 0; the others are below 16. */
 INLINE vu shuffle_bytes(vu table, vu index) {
     return (vu)_mm256_shuffle_epi8((__m256i)table, (__m256i)index);
+}
+
+INLINE vu repeat16(const void *p) {
+    return (vu)_mm256_broadcastsi128_si256(_mm_loadu_si128(p));
 }
 
 INLINE vf low_half_to_float(vu v) {
@@ -104,7 +105,7 @@ INLINE quad load_columns(const uint8_t *p, size_t stride) {
 /* By plain loads: the gather instruction is slower on Zen, and far slower on patched Skylakes. */
 INLINE vu gather(const uint32_t *table, vu index) {
     uint32_t at[LANES];
-    memcpy(at, &index, sizeof at);
+    store(at, (vf)index);
     __asm__("" : "+m"(at));
 #define ENTRY(i) _mm256_set1_epi32((int)table[at[i]])
     __m256i a = _mm256_blend_epi32(ENTRY(0), ENTRY(1), 0x02),

@@ -71,6 +71,10 @@ INLINE vu shuffle_bytes(vu table, vu index) {
     return (vu)_mm512_shuffle_epi8((__m512i)table, (__m512i)index);
 }
 
+INLINE vu repeat16(const void *p) {
+    return (vu)_mm512_broadcast_i32x4(_mm_loadu_si128(p));
+}
+
 INLINE vf low_half_to_float(vu v) {
     return _mm512_cvtph_ps(_mm512_cvtepi32_epi16((__m512i)v));
 }

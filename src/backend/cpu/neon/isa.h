@@ -73,6 +73,10 @@ INLINE vu shuffle_bytes(vu table, vu index) {
     return (vu)shuffle16((bytes16)table, (bytes16)index);
 }
 
+INLINE vu repeat16(const void *p) {
+    return (vu)vld1q_u8(p);
+}
+
 INLINE vf low_half_to_float(vu v) {
     return (vf)vcvt_f32_f16((float16x4_t)vmovn_u32((uint32x4_t)v));
 }

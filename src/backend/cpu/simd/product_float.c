@@ -3,11 +3,13 @@
 #include "isa.h"
 #include "quant/half.h"
 
+enum { CHUNK_BYTES = 256 << 10 }; /* of weights, which stay in the second-level cache */
+
 typedef struct tile {
     const uint8_t *rows[FLOAT_ROWS], *scales[FLOAT_ROWS]; /* past the end, the last row repeats */
-    size_t cols, row_count;
+    size_t result[FLOAT_ROWS];                            /* each row's place among the results */
+    size_t cols, lead;
     hr_type scale_type;
-    const uint8_t *ahead;
 } tile;
 
 INLINE size_t weight_bytes(hr_type type) {
@@ -57,21 +59,20 @@ INLINE void add_columns(hr_type type, int n, const tile *t, const uint8_t *const
 
 INLINE void multiply(hr_type type, int n, const tile *t, const uint8_t *const *inputs, float *out,
                      size_t out_stride) {
-    const size_t step_bytes = (size_t)FLOAT_ROWS * LANES * weight_bytes(type);
     const size_t span = type == HR_FP8 ? HR_FP8_TILE : t->cols;
     vf sums[FLOAT_INPUTS][FLOAT_ROWS] = {{{0}}};
-    const uint8_t *ahead = t->ahead;
+
     for (size_t at = 0; at < t->cols;) {
         size_t end = HR_MIN(at + span, t->cols);
         float scales[FLOAT_ROWS];
         UNROLL
         for (int r = 0; r < FLOAT_ROWS; r++)
             scales[r] = type == HR_FP8 ? tile_scale(t, r, at / HR_FP8_TILE) : 1;
-        for (; at + LANES <= end; at += LANES, ahead += step_bytes) {
+        for (; at + LANES <= end; at += LANES) {
             add_columns(type, n, t, inputs, at, LANES, scales, sums);
             UNROLL
-            for (size_t line = 0; line < step_bytes; line += 64)
-                prefetch(ahead + line);
+            for (int r = 0; n < FLOAT_INPUTS && r < FLOAT_ROWS; r++)
+                prefetch(t->rows[r] + at * weight_bytes(type) + t->lead);
         }
         if (at < end) add_columns(type, n, t, inputs, at, end % LANES, scales, sums);
         at = end;
@@ -79,31 +80,44 @@ INLINE void multiply(hr_type type, int n, const tile *t, const uint8_t *const *i
     UNROLL
     for (int k = 0; k < n * FLOAT_ROWS; k++) {
         size_t i = (size_t)k / FLOAT_ROWS, r = (size_t)k % FLOAT_ROWS;
-        if (r < t->row_count) out[i * out_stride + r] = v_sum(sums[i][r]);
+        out[i * out_stride + t->result[r]] = v_sum(sums[i][r]);
     }
 }
 
-INLINE void product(hr_type type, const hr_product *job) {
+/* The job's rows from `first` to `end`, times n inputs. */
+INLINE void sweep(hr_type type, int n, const hr_product *job, size_t first, size_t end,
+                  size_t input) {
     const hr_matrix *matrix = job->matrix;
     size_t stride = hr_row_bytes(&matrix->layout, HR_CODES);
-    size_t scale_stride = hr_row_bytes(&matrix->layout, HR_SCALES);
+    size_t scale_stride = hr_row_bytes(&matrix->layout, HR_SCALES),
+           spacing = hr_div_up(end - first, FLOAT_ROWS);
     tile t = {.cols = matrix->layout.cols, .scale_type = matrix->layout.scale_type};
-    for (size_t done = 0; done < job->rows; done += FLOAT_ROWS) {
-        t.row_count = HR_MIN(job->rows - done, FLOAT_ROWS);
+    for (size_t step = 0; step < spacing; step++) {
         for (size_t r = 0; r < FLOAT_ROWS; r++) {
-            size_t row = job->first_row + done + HR_MIN(r, t.row_count - 1);
+            t.result[r] = HR_MIN(first + r * spacing + step, end - 1);
+            size_t row = job->first_row + t.result[r];
             t.rows[r] = matrix->plane[HR_CODES] + row * stride;
             if (type == HR_FP8)
                 t.scales[r] = matrix->plane[HR_SCALES] + row / HR_FP8_TILE * scale_stride;
         }
-        t.ahead = t.rows[0] + FLOAT_ROWS * stride;
-        size_t i = 0, step = job->out_stride;
-        for (; i + FLOAT_INPUTS <= job->input_count; i += FLOAT_INPUTS)
-            multiply(type, FLOAT_INPUTS, &t, job->inputs + i, job->out + i * step + done, step);
-        for (; i + 2 <= job->input_count; i += 2)
-            multiply(type, 2, &t, job->inputs + i, job->out + i * step + done, step);
-        if (i < job->input_count)
-            multiply(type, 1, &t, job->inputs + i, job->out + i * step + done, step);
+        t.lead = stream_lead(step, spacing, FLOAT_ROWS, stride);
+        multiply(type, n, &t, job->inputs + input, job->out + input * job->out_stride,
+                 job->out_stride);
+    }
+}
+
+INLINE void product(hr_type type, const hr_product *job) {
+    size_t stride = hr_row_bytes(&job->matrix->layout, HR_CODES), count = job->input_count;
+    size_t chunk = count <= 2 ? job->rows : hr_round_up(hr_div_up(CHUNK_BYTES, stride), FLOAT_ROWS);
+    for (size_t first = 0; first < job->rows; first += chunk) {
+        size_t end = HR_MIN(job->rows, first + chunk);
+        /* The odd inputs go first, because the narrow sweeps are the ones that prefetch. */
+        size_t i = count % FLOAT_INPUTS % 2;
+        if (i) sweep(type, 1, job, first, end, 0);
+        for (; i < count % FLOAT_INPUTS; i += 2)
+            sweep(type, 2, job, first, end, i);
+        for (; i < count; i += FLOAT_INPUTS)
+            sweep(type, FLOAT_INPUTS, job, first, end, i);
     }
 }
 

@@ -3,11 +3,19 @@
 #include "backend/cpu/simd/tile.h"
 
 enum {
-    PANEL_ROWS = PANEL_TILES * LANES,
     PANEL_VECTORS =
         (24 << 10) / sizeof(vi), /* leaves some of the first-level cache to the inputs */
-    PREFETCH_LEAD = 2048,        /* bytes past the start of the next tile */
+    STREAMING_INPUTS = 8, /* with more, arithmetic sets the pace, and adjacent rows store faster */
 };
+
+/* Some of a product's rows: `row`, and every spacing-th after it. */
+typedef struct comb {
+    const type_code *code;
+    const hr_product *job;
+    tile top; /* at row 0 of the matrix, with a spacing of 1 */
+    size_t blocks, row, spacing;
+    size_t lead; /* bytes from each row to the one that it prefetches */
+} comb;
 
 static tile first_tile(const hr_matrix *matrix) {
     const hr_layout *layout = &matrix->layout;
@@ -21,80 +29,119 @@ static tile first_tile(const hr_matrix *matrix) {
     return t;
 }
 
-static tile rows_on(tile t, size_t rows) {
-    t.at += rows * t.stride;
-    t.scales += rows * t.scale_stride;
-    t.biases += rows * t.scale_stride;
+static tile tile_at(const comb *c, size_t row) {
+    tile t = c->top;
+    t.at += row * t.stride;
+    t.scales += row * t.scale_stride;
+    t.biases += row * t.scale_stride;
+    t.stride *= c->spacing;
+    t.scale_stride *= c->spacing;
     return t;
 }
 
-static void prefetch_scales(const tile *t, size_t rows) {
-    prefetch_bytes(t->scales + rows * t->scale_stride, rows * t->scale_stride);
-    prefetch_bytes(t->biases + rows * t->scale_stride, rows * t->scale_stride);
+static float *result_at(const hr_product *job, size_t input, size_t row) {
+    return job->out + input * job->out_stride + row - job->first_row;
 }
 
-/* Rows from `row` on, one input at a time. At the matrix's end a tile backs up over rows that are
- * done; a matrix with fewer rows than a tile puts the same one in every lane. */
-static void by_tiles(const type_code *code, const hr_product *job, tile top, size_t row) {
-    const hr_layout *layout = &job->matrix->layout;
-    size_t end = job->first_row + job->rows, height = layout->rows < LANES ? 1 : LANES;
-    size_t blocks = layout->cols / (size_t)code->f.block;
-    for (; row < end; row += height) {
-        size_t start = HR_MIN(row, layout->rows - height), count = HR_MIN(end - row, height);
-        tile t = rows_on(top, start);
-        if (height == 1) t.stride = t.scale_stride = 0;
-        prefetch_scales(&t, LANES);
-        for (size_t i = 0; i < job->input_count; i++) {
-            float totals[LANES], *out = job->out + i * job->out_stride + row - job->first_row;
-            const uint8_t *ahead = t.at + LANES * t.stride + PREFETCH_LEAD;
-            store(count == LANES ? out : totals, code->dot(&t, blocks, job->inputs[i], ahead));
-            if (count < LANES) memcpy(out, totals + row - start, count * sizeof *out);
-        }
+INLINE void scatter(const comb *c, size_t input, const vf *totals, size_t count) {
+    float *out = result_at(c->job, input, c->row);
+    UNROLL
+    for (size_t i = 0; i < count; i++, out += c->spacing)
+        *out = totals[i / LANES][i % LANES];
+}
+
+static void by_tile(const comb *c) {
+    tile t = tile_at(c, c->row);
+    for (size_t i = 0; i < c->job->input_count; i++) {
+        vf totals = c->code->dot(&t, c->blocks, c->job->inputs[i], c->lead);
+        scatter(c, i, &totals, LANES);
     }
 }
 
-static void by_panels(const type_code *code, const hr_product *job, tile top, size_t row) {
-    format f = code->f;
-    size_t vectors = (size_t)block_vectors(f), blocks = job->matrix->layout.cols / (size_t)f.block;
+static void by_panel(const comb *c) {
+    const hr_product *job = c->job;
+    format f = c->code->f;
+    size_t vectors = (size_t)block_vectors(f),
+           record_bytes = hr_record_head((size_t)f.block) + (size_t)f.block;
     size_t panel_blocks =
-        hr_div_up(blocks, hr_div_up(blocks, PANEL_VECTORS / PANEL_TILES / vectors));
+        hr_div_up(c->blocks, hr_div_up(c->blocks, PANEL_VECTORS / PANEL_TILES / vectors));
     vi panel[PANEL_VECTORS];
     vf totals[HR_PRODUCT_INPUTS][PANEL_TILES];
     memset(totals, 0, job->input_count * sizeof *totals);
     tile tiles[PANEL_TILES];
     for (size_t t = 0; t < PANEL_TILES; t++)
-        tiles[t] = rows_on(top, row + t * LANES);
-    prefetch_scales(tiles, PANEL_ROWS);
+        tiles[t] = tile_at(c, c->row + t * LANES * c->spacing);
 
-    /* The next panel's rows are prefetched in equal shares, by the unpacking and by each sweep. */
+    /* The unpacking and each sweep over the panel prefetch an equal share of the next. */
     size_t sweeps = 1 + hr_div_up(job->input_count, PANEL_INPUTS);
-    panel_job work = {.panel = panel,
-                      .inputs = job->inputs,
-                      .input_count = job->input_count,
-                      .totals = totals,
-                      .ahead = tiles->at + PANEL_ROWS * top.stride,
-                      .ahead_step = hr_div_up(PANEL_ROWS * (size_t)f.bytes, sweeps)};
-    for (size_t done = 0; done < blocks; done += work.blocks) {
-        work.blocks = HR_MIN(blocks - done, panel_blocks);
-        work.offset = done * (hr_record_head((size_t)f.block) + (size_t)f.block);
+    panel_job work = {
+        .panel = panel,
+        .inputs = job->inputs,
+        .input_count = job->input_count,
+        .totals = totals,
+        .ahead = {tiles->at + c->lead, tiles->stride, hr_div_up((size_t)f.bytes, sweeps), 0, 0}};
+    for (size_t done = 0; done < c->blocks; done += work.blocks) {
+        work.blocks = HR_MIN(c->blocks - done, panel_blocks);
+        work.offset = done * record_bytes;
         for (size_t b = 0; b < work.blocks; b++) {
-            work.ahead = prefetch_bytes(work.ahead, work.ahead_step);
+            run_ahead(&work.ahead);
             for (size_t t = 0; t < PANEL_TILES; t++) {
-                code->unpack(&tiles[t], panel + (b * PANEL_TILES + t) * vectors);
+                c->code->unpack(&tiles[t], panel + (b * PANEL_TILES + t) * vectors);
                 next_block(f, &tiles[t]);
             }
         }
-        code->multiply(&work);
+        c->code->multiply(&work);
     }
-    for (size_t i = 0; i < job->input_count; i++)
-        memcpy(job->out + i * job->out_stride + row - job->first_row, totals[i], sizeof *totals);
+    for (size_t i = 0; i < job->input_count; i++) {
+        if (c->spacing > 1)
+            scatter(c, i, totals[i], PANEL_ROWS);
+        else
+            memcpy(result_at(job, i, c->row), totals[i], sizeof *totals);
+    }
+}
+
+static void prefetch_scales(const tile *top, size_t row, size_t rows) {
+    for (size_t at = row * top->scale_stride; at < (row + rows) * top->scale_stride; at += 64) {
+        prefetch(top->scales + at);
+        prefetch(top->biases + at);
+    }
+}
+
+/* Covers the rows from c->row with combs of `height` teeth, until fewer are left. */
+static void walk(comb *c, size_t height, void (*multiply)(const comb *c)) {
+    size_t end = c->job->first_row + c->job->rows, stride = c->top.stride;
+    for (size_t first = c->row; end - first >= height; c->row = first) {
+        bool streams = c->job->input_count <= STREAMING_INPUTS;
+        c->spacing = streams ? stream_spacing(end - first, height, stride) : 1;
+        first += height * c->spacing;
+        for (size_t step = 0; step < c->spacing; step++, c->row++) {
+            c->lead = stream_lead(step, c->spacing, height, stride);
+            prefetch_scales(&c->top, first + step * height, height);
+            multiply(c);
+        }
+    }
+}
+
+/* Fewer rows than a tile. It backs up over others if it can, else has one row in every lane. */
+static void last_rows(comb *c) {
+    size_t rows = c->job->matrix->layout.rows, end = c->job->first_row + c->job->rows;
+    size_t height = rows < LANES ? 1 : LANES;
+    c->spacing = height > 1;
+    for (; c->row < end; c->row += height) {
+        size_t start = HR_MIN(c->row, rows - height);
+        tile t = tile_at(c, start);
+        for (size_t i = 0; i < c->job->input_count; i++) {
+            vf totals = c->code->dot(&t, c->blocks, c->job->inputs[i], 0);
+            for (size_t row = c->row; row < HR_MIN(end, c->row + height); row++)
+                *result_at(c->job, i, row) = totals[row - start];
+        }
+    }
 }
 
 void ISA(integer_product)(const type_code *code, const hr_product *job) {
-    tile top = first_tile(job->matrix);
-    size_t row = job->first_row;
-    for (; job->input_count > 1 && row + PANEL_ROWS <= job->first_row + job->rows;
-         row += PANEL_ROWS)
-        by_panels(code, job, top, row);
-    by_tiles(code, job, top, row);
+    comb c = {code, job, first_tile(job->matrix), job->matrix->layout.cols / (size_t)code->f.block,
+              .row = job->first_row};
+    if (job->input_count > 1) walk(&c, PANEL_ROWS, by_panel);
+    walk(&c, LANES, by_tile);
+    last_rows(&c);
 }

@@ -95,7 +95,8 @@ typedef struct sink {
     bool multiplies; /* or else it stores */
     const uint8_t *record;
     vi sum;
-    const uint8_t *ahead; /* what to prefetch while it multiplies */
+    const uint8_t *ahead; /* what the first lane prefetches while the sink multiplies */
+    size_t stride;
     int units_done;
 } sink;
 
@@ -134,11 +135,11 @@ INLINE void set_mins(sink *s, int index, vu bytes) {
 
 /* Spreads the prefetches evenly through a block: a burst would stall on the miss queue. */
 INLINE void prefetch_share(sink *s) {
-    int span = LANES * s->f.bytes, units = s->f.block / 16;
-    int from = span * s->units_done / units, to = span * ++s->units_done / units;
+    int lines = LANES * ((s->f.bytes + 63) / 64), units = s->f.block / 16;
+    int from = lines * s->units_done / units, to = lines * ++s->units_done / units;
     UNROLL
-    for (int at = (from + 63) / 64 * 64; at < to; at += 64)
-        prefetch(s->ahead + at);
+    for (size_t i = (size_t)from; i < (size_t)to; i++)
+        prefetch(s->ahead + i % LANES * s->stride + i / LANES * 64);
 }
 
 /* The codes of values 16 * unit and the next 15, in any order of units. */
@@ -164,6 +165,23 @@ INLINE void put(sink *s, int unit, quad codes) {
 
 /* ---- A panel times a few inputs ------------------------------------------------------------ */
 
+enum { PANEL_ROWS = PANEL_TILES * LANES };
+
+/* Prefetches the rows of the next panel side by side, `step` bytes of each at a time. */
+typedef struct forerunner {
+    const uint8_t *rows;
+    size_t stride, step, wanted, done;
+} forerunner;
+
+INLINE void run_ahead(forerunner *f) {
+    for (f->wanted += f->step; f->done < f->wanted; f->done += 64) {
+        const uint8_t *line = f->rows + f->done;
+        UNROLL
+        for (int row = 0; row < PANEL_ROWS; row++, line += f->stride)
+            prefetch(line);
+    }
+}
+
 /* The panel holds, for each block in turn, that block of each of PANEL_TILES tiles. */
 typedef struct panel_job {
     const vi *panel;
@@ -172,15 +190,8 @@ typedef struct panel_job {
     const uint8_t *const *inputs;
     size_t input_count;
     vf (*totals)[PANEL_TILES];
-    const uint8_t *ahead;
-    size_t ahead_step; /* bytes to prefetch with each block of each group of inputs */
+    forerunner ahead; /* takes a step with each block of each group of inputs */
 } panel_job;
-
-INLINE const uint8_t *prefetch_bytes(const uint8_t *from, size_t bytes) {
-    for (size_t at = 0; at < bytes; at += 64)
-        prefetch(from + at);
-    return from + bytes;
-}
 
 INLINE void multiply_chain(format f, int n, const vi *blocks, const uint8_t *const *records,
                            int first_word, int words, vi sums[][PANEL_TILES]) {
@@ -222,7 +233,7 @@ INLINE void multiply_inputs(format f, int n, panel_job *job, size_t first) {
     for (int i = 0; i < n; i++)
         records[i] = job->inputs[first + (size_t)i] + job->offset;
     for (size_t left = job->blocks; left; left--) {
-        job->ahead = prefetch_bytes(job->ahead, job->ahead_step);
+        run_ahead(&job->ahead);
         vi sums[PANEL_INPUTS][PANEL_TILES] = {{{0}}};
         ROLLED
         for (int word = 0; word < f.block / 4; word += 8) {
@@ -257,7 +268,7 @@ INLINE void multiply_panel(format f, panel_job *job) {
 
 typedef struct type_code {
     format f;
-    vf (*dot)(const tile *first, size_t blocks, const uint8_t *record, const uint8_t *ahead);
+    vf (*dot)(const tile *first, size_t blocks, const uint8_t *record, size_t lead);
     void (*unpack)(const tile *first, vi *block);
     void (*multiply)(panel_job *job);
 } type_code;
@@ -272,13 +283,12 @@ INLINE void next_block(format f, tile *t) {
 
 /* Defines the kernel `name` from an unpacker, unpack(sink *, const tile *), and a format. */
 #define INTEGER_PRODUCT(name, unpack, ...)                                                         \
-    static vf name##_dot(const tile *first, size_t blocks, const uint8_t *record,                  \
-                         const uint8_t *ahead) {                                                   \
+    static vf name##_dot(const tile *first, size_t blocks, const uint8_t *record, size_t lead) {   \
         const format f = {__VA_ARGS__};                                                            \
         vf total = {0};                                                                            \
-        for (tile t = *first; blocks--; next_block(f, &t), ahead += (size_t)LANES * f.bytes) {     \
+        for (tile t = *first; blocks--; next_block(f, &t)) {                                       \
             vi head[MOST_HEAD];                                                                    \
-            sink s = {f, head, .multiplies = true, .record = record, .ahead = ahead};              \
+            sink s = {f, head, true, record, .ahead = t.at + lead, .stride = t.stride};            \
             unpack(&s, &t);                                                                        \
             total = add_block(f, total, s.sum, head, record);                                      \
             record = record_values(f, record) + f.block;                                           \

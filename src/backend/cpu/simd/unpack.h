@@ -65,11 +65,7 @@ INLINE vu nibble_pair(vu word, int byte) {
 
 /* Sixteen signed levels, raised by `zero`, as a table for shuffle_bytes. */
 INLINE vu level_table(const int8_t levels[16], int zero) {
-    vu table;
-    UNROLL
-    for (size_t at = 0; at < sizeof table; at += 16)
-        memcpy((char *)&table + at, levels, 16);
-    return add_to_bytes(table, zero);
+    return add_to_bytes(repeat16(levels), zero);
 }
 
 INLINE quad look_up(vu table, quad indices) {

@@ -5,7 +5,7 @@
  *   v_fma, v_max, v_max_int, v_round, v_sum, v_largest, v_largest_int
  *   load_f16, load_bf16, load_e4m3, store_f16, low_half_to_float
  *   load_columns                 16 bytes of each of LANES rows, so that a lane holds one row
- *   shuffle_bytes, gather        table look-ups
+ *   repeat16, shuffle_bytes, gather table look-ups
  *   pack16, shuffle16, sum16     16 floats to int8, and what is then done with them
  *   dot_*, pair_products         the integer products: see tile.h
  *   and the shapes of the register tiles.
@@ -19,10 +19,15 @@
 
 /* Kernels are templates: sizes arrive as constants, and loops over them unroll into registers. */
 #define INLINE static inline __attribute__((always_inline, unused))
-#define UNROLL _Pragma("GCC unroll 32")
 #define ROLLED _Pragma("GCC unroll 1")
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+#define UNROLL ROLLED /* unrolled and instrumented, they take GCC many minutes */
+#else
+#define UNROLL _Pragma("GCC unroll 32")
+#endif
 
 typedef float vf __attribute__((vector_size(4 * LANES)));
+typedef float unaligned_vf __attribute__((vector_size(4 * LANES), aligned(1), may_alias));
 typedef int32_t vi __attribute__((vector_size(4 * LANES)));
 typedef uint32_t vu __attribute__((vector_size(4 * LANES)));
 typedef int16_t vi16 __attribute__((vector_size(4 * LANES)));
@@ -46,24 +51,24 @@ INLINE vi splat_word(const void *p) {
 }
 
 INLINE vf load(const void *p) {
-    vf v;
-    memcpy(&v, p, sizeof v);
-    return v;
+    return *(const unaligned_vf *)p;
 }
 
-INLINE void store(float *p, vf v) {
-    memcpy(p, &v, sizeof v);
+INLINE void store(void *p, vf v) {
+    *(unaligned_vf *)p = v;
 }
 
 /* The first n lanes, n <= LANES; the others load as zero. */
 INLINE vf load_some(const float *p, size_t n) {
-    vf v = {0};
-    memcpy(&v, p, n * sizeof *p);
-    return v;
+    if (n == LANES) return load(p);
+    float lanes[LANES] = {0};
+    return load(memcpy(lanes, p, n * sizeof *p));
 }
 
 INLINE void store_some(float *p, vf v, size_t n) {
-    memcpy(p, &v, n * sizeof *p);
+    float lanes[LANES];
+    store(n == LANES ? p : lanes, v);
+    if (n < LANES) memcpy(p, lanes, n * sizeof *p);
 }
 
 INLINE vf to_float(vi v) {
@@ -82,8 +87,25 @@ INLINE vi lane_numbers(void) {
     return v;
 }
 
+/* Into the second-level cache, which can await more lines than the first. */
 INLINE void prefetch(const void *p) {
-    __builtin_prefetch(p, 0, 3);
+    __builtin_prefetch(p, 0, 2);
+}
+
+/* One core reads RAM much faster as several long streams than as one. So a kernel that reads
+ * `height` rows at once takes them from places far apart, and walks each place row by row. This is
+ * how far apart, for `rows` rows of `stride` bytes: as far as can be, short of a distance that
+ * would put every stream in the same sets of the cache. */
+INLINE size_t stream_spacing(size_t rows, size_t height, size_t stride) {
+    size_t spacing = rows / height;
+    return spacing > 2 && spacing * stride % 2048 == 0 && stride % 2048 ? spacing / 2 | 1 : spacing;
+}
+
+/* How far ahead of its row number `step` each stream prefetches. At its end it jumps to where the
+ * same stream of the next rows will start. */
+INLINE size_t stream_lead(size_t step, size_t spacing, size_t height, size_t stride) {
+    size_t rows = HR_MIN(hr_div_up(1024, stride), spacing);
+    return (step + rows < spacing ? rows : rows + (height - 1) * spacing) * stride;
 }
 
 void ISA(small_products)(hr_kernels *kernels);
