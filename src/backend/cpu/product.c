@@ -6,10 +6,11 @@
 
 enum {
     FILL_COLUMNS = 4 * HR_MAX_BLOCK,
-    TASK_BYTES = 256 << 10, /* of weights: long enough to stream, short enough to even out */
-    LEAST_TASK_BYTES = 32 << 10,
-    BAND_ROWS = 32,  /* a multiple of every kernel's tile, and of a cache line of results */
-    INPUT_STEP = 12, /* likewise for inputs */
+    LEAST_SHARE = 32 << 10, /* bytes of weights that are worth another thread */
+    LEAST_TASK = 96 << 10,  /* shorter streams read slowly */
+    MOST_TASKS = 32,        /* in a share */
+    BAND_ROWS = 32,         /* a multiple of every kernel's tile, and of a cache line of results */
+    INPUT_STEP = 12,        /* likewise for inputs */
 };
 
 const hr_operand *hr_operand_for(hr_pass *pass, hr_operands *operands, const hr_layout *layout,
@@ -65,8 +66,9 @@ void hr_cpu_fill(const hr_cpu *cpu, const hr_input *input, const hr_operands *op
 }
 
 /* A band is BAND_ROWS rows of a matrix times one group of inputs. The bands of all the products are
- * laid end to end, each as long as its cost, and every task takes an equal stretch. Rows vary
- * fastest, so a thread streams through the weights while its inputs stay in its cache. */
+ * laid end to end, each as long as its cost, and every thread gets an equal share. Rows vary
+ * fastest, so a thread streams through the weights while its inputs stay in its cache. A share's
+ * tasks start long, for speed, and end short, so that threads which help finish together. */
 typedef struct bands {
     size_t inputs;           /* of a group */
     size_t per_group, count; /* bands */
@@ -76,7 +78,8 @@ typedef struct bands {
 typedef struct multiply_job {
     const hr_kernels *kernels;
     const hr_multiply *list;
-    size_t count, task_cost;
+    size_t count;
+    size_t tasks, edges[MOST_TASKS + 1]; /* within a share */
     bands bands[HR_MAX_MULTIPLIES];
 } multiply_job;
 
@@ -111,7 +114,9 @@ static size_t band_from(const bands *b, size_t point) {
 
 static void multiply_task(const void *argument, uint32_t task) {
     const multiply_job *job = argument;
-    size_t from = task * job->task_cost, to = from + job->task_cost;
+    size_t share = task / job->tasks * job->edges[job->tasks];
+    size_t from = share + job->edges[task % job->tasks],
+           to = share + job->edges[task % job->tasks + 1];
     for (size_t i = 0; i < job->count && job->bands[i].start < to; i++) {
         const bands *b = &job->bands[i];
         if (b->start + b->count * b->cost <= from) continue;
@@ -124,13 +129,22 @@ static void multiply_task(const void *argument, uint32_t task) {
     }
 }
 
+static void cut_share(multiply_job *job, size_t share) {
+    job->edges[0] = job->tasks = 0;
+    for (size_t left = share; left;) {
+        bool last = left < (size_t)2 * LEAST_TASK || job->tasks + 1 == MOST_TASKS;
+        left -= last ? left : HR_MAX(left / 3, LEAST_TASK);
+        job->edges[++job->tasks] = share - left;
+    }
+}
+
 void hr_cpu_multiply(const hr_cpu *cpu, const hr_multiply *list, size_t count) {
     assert(count <= HR_MAX_MULTIPLIES);
     multiply_job job;
     job.kernels = &cpu->kernels;
     job.list = list;
     job.count = count;
-    size_t cost = 0, all_bands = 0;
+    size_t cost = 0;
     for (size_t i = 0; i < count; i++) {
         const hr_layout *layout = &list[i].matrix->layout;
         size_t inputs = list[i].out.rows, groups = hr_div_up(inputs, HR_PRODUCT_INPUTS);
@@ -143,12 +157,10 @@ void hr_cpu_multiply(const hr_cpu *cpu, const hr_multiply *list, size_t count) {
         b->cost = HR_MIN(layout->rows, BAND_ROWS) * hr_row_bytes(layout, HR_CODES) *
                   (3 + HR_MIN(inputs, b->inputs)) / 4;
         cost += b->count * b->cost;
-        all_bands += b->count;
     }
-    size_t tasks = hr_round_up(hr_div_up(cost, TASK_BYTES), cpu->threads);
-    tasks = HR_MIN(HR_MIN(tasks, all_bands), hr_div_up(cost, LEAST_TASK_BYTES));
-    job.task_cost = hr_div_up(cost, HR_MAX(tasks, 1));
-    hr_pool_run(cpu->pool, (uint32_t)tasks, multiply_task, &job);
+    size_t shares = HR_MIN(cpu->threads, cost / LEAST_SHARE + 1);
+    cut_share(&job, hr_div_up(cost, shares));
+    hr_pool_run(cpu->pool, (uint32_t)(shares * job.tasks), multiply_task, &job);
 }
 
 void hr_cpu_project(hr_pass *pass, const hr_input *input, const hr_projection *list, size_t count) {

@@ -13,8 +13,9 @@
 #define BEST_SECONDS(...)                                                                          \
     ({                                                                                             \
         double best = INFINITY;                                                                    \
-        for (double first = hr_now(), start, tries = 0;                                            \
-             (start = hr_now()) < first + 0.1 || tries < 3; tries++) {                             \
+        double first = hr_now();                                                                   \
+        for (int tries = 0; tries < 3 || hr_now() < first + 0.1; tries++) {                        \
+            double start = hr_now();                                                               \
             __VA_ARGS__;                                                                           \
             best = fmin(best, hr_now() - start);                                                   \
         }                                                                                          \
@@ -35,7 +36,7 @@ static double memory_limit(void) {
 
 static double product_seconds(const hr_kernels *k, const hr_matrix *matrix, size_t rows,
                               const uint8_t *const *inputs, size_t count, float *out) {
-    size_t task = hr_round_up(256 * HR_KIB / hr_row_bytes(&matrix->layout, HR_CODES), 32);
+    size_t task = hr_round_up(HR_MIB / hr_row_bytes(&matrix->layout, HR_CODES), 32);
     return BEST_SECONDS(
         for (size_t row = 0; row < rows; row += task) k->product[matrix->layout.type](
             &(hr_product){matrix, row, HR_MIN(task, rows - row), inputs, count, out + row, rows}));

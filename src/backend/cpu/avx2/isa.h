@@ -6,6 +6,8 @@
 
 #define LANES 8
 #define ISA(name) hr_avx2_##name
+/* Short: on Zen the hardware runs further ahead, and long prefetches only fill the miss queue. */
+enum { PREFETCH_LEAD = 384, PREFETCH_LOCALITY = 3 };
 #include "backend/cpu/simd/vec.h"
 
 /* Register tiles, for 16 registers. */

@@ -6,6 +6,8 @@
 
 #define LANES 16
 #define ISA(name) hr_avx512_##name
+/* Into the second-level cache, which on Xeons can await more lines than the first. */
+enum { PREFETCH_LEAD = 1024, PREFETCH_LOCALITY = 2 };
 #include "backend/cpu/simd/vec.h"
 
 #include "backend/cpu/avx2/bytes16.h"

@@ -6,6 +6,8 @@
 
 #define LANES 4
 #define ISA(name) hr_neon_##name
+/* Untuned: NEON has been checked, but not timed. */
+enum { PREFETCH_LEAD = 512, PREFETCH_LOCALITY = 3 };
 #include "backend/cpu/simd/vec.h"
 
 /* Register tiles, for 32 registers. */

@@ -8,7 +8,7 @@ enum { CHUNK_BYTES = 256 << 10 }; /* of weights, which stay in the second-level 
 typedef struct tile {
     const uint8_t *rows[FLOAT_ROWS], *scales[FLOAT_ROWS]; /* past the end, the last row repeats */
     size_t result[FLOAT_ROWS];                            /* each row's place among the results */
-    size_t cols, lead;
+    size_t cols;
     hr_type scale_type;
 } tile;
 
@@ -72,7 +72,7 @@ INLINE void multiply(hr_type type, int n, const tile *t, const uint8_t *const *i
             add_columns(type, n, t, inputs, at, LANES, scales, sums);
             UNROLL
             for (int r = 0; n < FLOAT_INPUTS && r < FLOAT_ROWS; r++)
-                prefetch(t->rows[r] + at * weight_bytes(type) + t->lead);
+                prefetch(t->rows[r] + at * weight_bytes(type) + PREFETCH_LEAD);
         }
         if (at < end) add_columns(type, n, t, inputs, at, end % LANES, scales, sums);
         at = end;
@@ -100,7 +100,7 @@ INLINE void sweep(hr_type type, int n, const hr_product *job, size_t first, size
             if (type == HR_FP8)
                 t.scales[r] = matrix->plane[HR_SCALES] + row / HR_FP8_TILE * scale_stride;
         }
-        t.lead = stream_lead(step, spacing, FLOAT_ROWS, stride);
+
         multiply(type, n, &t, job->inputs + input, job->out + input * job->out_stride,
                  job->out_stride);
     }

@@ -14,7 +14,7 @@ typedef struct comb {
     const hr_product *job;
     tile top; /* at row 0 of the matrix, with a spacing of 1 */
     size_t blocks, row, spacing;
-    size_t lead; /* bytes from each row to the one that it prefetches */
+
 } comb;
 
 static tile first_tile(const hr_matrix *matrix) {
@@ -39,6 +39,11 @@ static tile tile_at(const comb *c, size_t row) {
     return t;
 }
 
+/* From a comb to the one after it. */
+static size_t next_rows(const comb *c, size_t height) {
+    return c->spacing > 1 ? 1 : height;
+}
+
 static float *result_at(const hr_product *job, size_t input, size_t row) {
     return job->out + input * job->out_stride + row - job->first_row;
 }
@@ -53,7 +58,7 @@ INLINE void scatter(const comb *c, size_t input, const vf *totals, size_t count)
 static void by_tile(const comb *c) {
     tile t = tile_at(c, c->row);
     for (size_t i = 0; i < c->job->input_count; i++) {
-        vf totals = c->code->dot(&t, c->blocks, c->job->inputs[i], c->lead);
+        vf totals = c->code->dot(&t, c->blocks, c->job->inputs[i]);
         scatter(c, i, &totals, LANES);
     }
 }
@@ -74,12 +79,12 @@ static void by_panel(const comb *c) {
 
     /* The unpacking and each sweep over the panel prefetch an equal share of the next. */
     size_t sweeps = 1 + hr_div_up(job->input_count, PANEL_INPUTS);
-    panel_job work = {
-        .panel = panel,
-        .inputs = job->inputs,
-        .input_count = job->input_count,
-        .totals = totals,
-        .ahead = {tiles->at + c->lead, tiles->stride, hr_div_up((size_t)f.bytes, sweeps), 0, 0}};
+    panel_job work = {.panel = panel,
+                      .inputs = job->inputs,
+                      .input_count = job->input_count,
+                      .totals = totals,
+                      .ahead = {tiles->at + next_rows(c, PANEL_ROWS) * c->top.stride, tiles->stride,
+                                hr_div_up((size_t)f.bytes, sweeps), 0, 0}};
     for (size_t done = 0; done < c->blocks; done += work.blocks) {
         work.blocks = HR_MIN(c->blocks - done, panel_blocks);
         work.offset = done * record_bytes;
@@ -100,11 +105,13 @@ static void by_panel(const comb *c) {
     }
 }
 
-static void prefetch_scales(const tile *top, size_t row, size_t rows) {
-    for (size_t at = row * top->scale_stride; at < (row + rows) * top->scale_stride; at += 64) {
-        prefetch(top->scales + at);
-        prefetch(top->biases + at);
-    }
+static void prefetch_scales(const comb *c, size_t height) {
+    tile next = tile_at(c, c->row + next_rows(c, height));
+    for (size_t at = 0; at < c->top.scale_stride; at += 64)
+        for (size_t row = 0; row < height; row++) {
+            prefetch(next.scales + row * next.scale_stride + at + 63);
+            prefetch(next.biases + row * next.scale_stride + at + 63);
+        }
 }
 
 /* Covers the rows from c->row with combs of `height` teeth, until fewer are left. */
@@ -115,8 +122,7 @@ static void walk(comb *c, size_t height, void (*multiply)(const comb *c)) {
         c->spacing = streams ? stream_spacing(end - first, height, stride) : 1;
         first += height * c->spacing;
         for (size_t step = 0; step < c->spacing; step++, c->row++) {
-            c->lead = stream_lead(step, c->spacing, height, stride);
-            prefetch_scales(&c->top, first + step * height, height);
+            prefetch_scales(c, height);
             multiply(c);
         }
     }
@@ -131,7 +137,7 @@ static void last_rows(comb *c) {
         size_t start = HR_MIN(c->row, rows - height);
         tile t = tile_at(c, start);
         for (size_t i = 0; i < c->job->input_count; i++) {
-            vf totals = c->code->dot(&t, c->blocks, c->job->inputs[i], 0);
+            vf totals = c->code->dot(&t, c->blocks, c->job->inputs[i]);
             for (size_t row = c->row; row < HR_MIN(end, c->row + height); row++)
                 *result_at(c->job, i, row) = totals[row - start];
         }

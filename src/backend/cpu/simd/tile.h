@@ -268,7 +268,7 @@ INLINE void multiply_panel(format f, panel_job *job) {
 
 typedef struct type_code {
     format f;
-    vf (*dot)(const tile *first, size_t blocks, const uint8_t *record, size_t lead);
+    vf (*dot)(const tile *first, size_t blocks, const uint8_t *record);
     void (*unpack)(const tile *first, vi *block);
     void (*multiply)(panel_job *job);
 } type_code;
@@ -283,12 +283,12 @@ INLINE void next_block(format f, tile *t) {
 
 /* Defines the kernel `name` from an unpacker, unpack(sink *, const tile *), and a format. */
 #define INTEGER_PRODUCT(name, unpack, ...)                                                         \
-    static vf name##_dot(const tile *first, size_t blocks, const uint8_t *record, size_t lead) {   \
+    static vf name##_dot(const tile *first, size_t blocks, const uint8_t *record) {                \
         const format f = {__VA_ARGS__};                                                            \
         vf total = {0};                                                                            \
         for (tile t = *first; blocks--; next_block(f, &t)) {                                       \
             vi head[MOST_HEAD];                                                                    \
-            sink s = {f, head, true, record, .ahead = t.at + lead, .stride = t.stride};            \
+            sink s = {f, head, true, record, .ahead = t.at + PREFETCH_LEAD, .stride = t.stride};   \
             unpack(&s, &t);                                                                        \
             total = add_block(f, total, s.sum, head, record);                                      \
             record = record_values(f, record) + f.block;                                           \

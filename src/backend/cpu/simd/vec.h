@@ -87,9 +87,8 @@ INLINE vi lane_numbers(void) {
     return v;
 }
 
-/* Into the second-level cache, which can await more lines than the first. */
 INLINE void prefetch(const void *p) {
-    __builtin_prefetch(p, 0, 2);
+    __builtin_prefetch(p, 0, PREFETCH_LOCALITY);
 }
 
 /* One core reads RAM much faster as several long streams than as one. So a kernel that reads
@@ -98,14 +97,8 @@ INLINE void prefetch(const void *p) {
  * would put every stream in the same sets of the cache. */
 INLINE size_t stream_spacing(size_t rows, size_t height, size_t stride) {
     size_t spacing = rows / height;
-    return spacing > 2 && spacing * stride % 2048 == 0 && stride % 2048 ? spacing / 2 | 1 : spacing;
-}
-
-/* How far ahead of its row number `step` each stream prefetches. At its end it jumps to where the
- * same stream of the next rows will start. */
-INLINE size_t stream_lead(size_t step, size_t spacing, size_t height, size_t stride) {
-    size_t rows = HR_MIN(hr_div_up(1024, stride), spacing);
-    return (step + rows < spacing ? rows : rows + (height - 1) * spacing) * stride;
+    bool collides = spacing * stride % 2048 == 0 && stride % 2048 != 0;
+    return collides && spacing > 2 ? spacing - 1 : spacing;
 }
 
 void ISA(small_products)(hr_kernels *kernels);
