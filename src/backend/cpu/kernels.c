@@ -11,6 +11,8 @@ static bool always(void) {
 #if defined(__x86_64__)
 
 #include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 static bool has_avx2(void) {
     unsigned a, b, c, d;
@@ -22,6 +24,14 @@ static bool has_avx512(void) {
     return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
            __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq") &&
            __builtin_cpu_supports("avx512vnni");
+}
+
+/* Linux gives a process AMX's registers only on request. */
+static bool has_amx(void) {
+    enum { TILE_AND_INT8 = 3 << 24, REQUEST_PERMISSION = 0x1023, TILE_DATA = 18 };
+    unsigned a, b, c, d;
+    return __get_cpuid_count(7, 0, &a, &b, &c, &d) && (d & TILE_AND_INT8) == TILE_AND_INT8 &&
+           syscall(SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA) == 0;
 }
 
 #elif defined(__aarch64__)
@@ -44,6 +54,7 @@ static const struct level {
 #if defined(__x86_64__)
     {"avx2", has_avx2, hr_avx2_kernels},
     {"avx512", has_avx512, hr_avx512_kernels},
+    {"amx", has_amx, hr_amx_kernels},
 #elif defined(__aarch64__)
     {"neon", has_dot_product, hr_neon_kernels},
 #endif

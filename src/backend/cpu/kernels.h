@@ -117,9 +117,11 @@ typedef struct hr_delta_job {
     const float *decay, *beta;
 } hr_delta_job;
 
-typedef struct hr_kernels {
+typedef struct hr_kernels hr_kernels;
+struct hr_kernels {
     const char *name;
-    void (*product[HR_TYPE_COUNT])(const hr_product *job);
+    void (*product[HR_TYPE_COUNT])(const hr_kernels *kernels, const hr_product *job);
+    const struct type_code *type_code[HR_TYPE_COUNT]; /* the parts that those are made of */
     void (*quantise)(hr_form form, const float *x, size_t n, uint8_t *records);
     void (*attend_page)(const hr_page_job *job);
     void (*delta_steps)(const hr_delta_job *job);
@@ -136,7 +138,11 @@ typedef struct hr_kernels {
     /* out = silu(sum over taps j of x[j] * the weights at j * stride) */
     void (*convolve)(float *out, const float *const *x, const float *weights, size_t stride,
                      size_t taps, size_t n);
-} hr_kernels;
+};
+
+static inline void hr_run_product(const hr_kernels *kernels, const hr_product *job) {
+    kernels->product[job->matrix->layout.type](kernels, job);
+}
 
 /* Fills the table for the best instruction set that this processor has, up to the one named. */
 bool hr_kernels_init(hr_kernels *kernels, const char *most, hr_error *err);
@@ -147,6 +153,7 @@ const char *hr_isa_name(size_t index);
 void hr_scalar_kernels(hr_kernels *kernels);
 void hr_avx2_kernels(hr_kernels *kernels);
 void hr_avx512_kernels(hr_kernels *kernels);
+void hr_amx_kernels(hr_kernels *kernels);
 void hr_neon_kernels(hr_kernels *kernels);
 
 #endif

@@ -96,7 +96,7 @@ static void multiply_part(const hr_kernels *kernels, const hr_multiply *m, size_
     for (size_t i = 0; i < product.input_count; i++)
         inputs[i] = m->operand->rows +
                     (m->gather ? m->gather[input + i] : m->first + input + i) * m->operand->stride;
-    kernels->product[m->matrix->layout.type](&product);
+    hr_run_product(kernels, &product);
 
     for (size_t i = input; i < input + product.input_count; i++) {
         float *out = hr_row(m->out, i) + row;

@@ -99,6 +99,14 @@ static void float_product(const hr_product *job) {
     }
 }
 
+static void product(const hr_kernels *kernels, const hr_product *job) {
+    (void)kernels;
+    if (hr_type_is_float(job->matrix->layout.type))
+        float_product(job);
+    else
+        integer_product(job);
+}
+
 static float page_value(const hr_page_job *job, const void *matrix, size_t index) {
     return job->halves ? hr_from_f16(((const uint16_t *)matrix)[index])
                        : ((const float *)matrix)[index];
@@ -210,5 +218,5 @@ void hr_scalar_kernels(hr_kernels *kernels) {
                             .finite = all_finite,
                             .convolve = convolve};
     for (hr_type type = 0; type < HR_TYPE_COUNT; type++)
-        kernels->product[type] = hr_type_is_float(type) ? float_product : integer_product;
+        kernels->product[type] = product;
 }

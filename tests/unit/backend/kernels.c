@@ -56,13 +56,14 @@ static void check_product(pair *p, hr_type type, shape s) {
     size_t rows = s.rows - s.first_row, stride = rows + 3, count = s.inputs * stride - 3;
     float *want = fenced(&p->fence, count * sizeof *want), *got = copy_of(p, want, count);
     float *alone = copy_of(p, want, count);
-    p->plain.product[type](
-        &(hr_product){&matrix, s.first_row, rows, inputs, s.inputs, want, stride});
-    p->fast.product[type](&(hr_product){&matrix, s.first_row, rows, inputs, s.inputs, got, stride});
+    hr_run_product(&p->plain,
+                   &(hr_product){&matrix, s.first_row, rows, inputs, s.inputs, want, stride});
+    hr_run_product(&p->fast,
+                   &(hr_product){&matrix, s.first_row, rows, inputs, s.inputs, got, stride});
     for (size_t i = 0; i < s.inputs; i++)
         for (size_t r = 0; r < rows; r += 7)
-            p->fast.product[type](&(hr_product){&matrix, s.first_row + r, HR_MIN(rows - r, 7),
-                                                inputs + i, 1, alone + i * stride + r, stride});
+            hr_run_product(&p->fast, &(hr_product){&matrix, s.first_row + r, HR_MIN(rows - r, 7),
+                                                   inputs + i, 1, alone + i * stride + r, stride});
     assert_same_bits(hr_types[type].name, got, alone, count);
     if (hr_type_is_float(type))
         assert_close(hr_types[type].name, got, want, count, 4e-6F);
@@ -73,10 +74,11 @@ static void check_product(pair *p, hr_type type, shape s) {
 
 static void products(void **state) {
     static const shape shapes[] = {
-        {1, 0, 29, 5, RANDOM},    {3, 1, 300, 2, RANDOM},  {17, 0, 700, 1, RANDOM},
-        {37, 0, 3301, 3, RANDOM}, {70, 3, 290, 4, RANDOM}, {161, 120, 260, 11, RANDOM},
-        {33, 0, 200, 19, RANDOM}, {32, 0, 32, 96, RANDOM}, {32, 0, 256, 2, 0x00},
-        {32, 0, 256, 6, 0xff},    {32, 0, 256, 2, 0x80},   {32, 0, 256, 2, 0x7f},
+        {1, 0, 29, 5, RANDOM},    {3, 1, 300, 2, RANDOM},   {17, 0, 700, 1, RANDOM},
+        {37, 0, 3301, 3, RANDOM}, {70, 3, 290, 4, RANDOM},  {161, 120, 260, 11, RANDOM},
+        {33, 0, 200, 19, RANDOM}, {32, 0, 32, 96, RANDOM},  {32, 0, 256, 13, 0x00},
+        {32, 0, 256, 14, 0xff},   {32, 0, 256, 12, 0x80},   {32, 0, 256, 12, 0x7f},
+        {72, 3, 700, 37, RANDOM}, {270, 0, 256, 1, RANDOM},
     };
     pair p = kernels_for(state);
     for (hr_type type = 0; type < HR_TYPE_COUNT; type++) {
@@ -99,7 +101,7 @@ static void scalar_product_matches_decoding(void **state) {
         const uint8_t *input = (uint8_t *)(hr_type_is_float(type) ? x : records);
         if (!hr_type_is_float(type))
             p.plain.quantise(hr_input_form(type), x, COLS, (uint8_t *)records);
-        p.plain.product[type](&(hr_product){&matrix, 0, ROWS, &input, 1, got, ROWS});
+        hr_run_product(&p.plain, &(hr_product){&matrix, 0, ROWS, &input, 1, got, ROWS});
         for (size_t r = 0; r < ROWS; r++) {
             hr_decode_row(&matrix, r, row);
             want[r] = p.plain.dot(row, x, COLS);

@@ -37,9 +37,8 @@ static double memory_limit(void) {
 static double product_seconds(const hr_kernels *k, const hr_matrix *matrix, size_t rows,
                               const uint8_t *const *inputs, size_t count, float *out) {
     size_t task = hr_round_up(HR_MIB / hr_row_bytes(&matrix->layout, HR_CODES), 32);
-    return BEST_SECONDS(
-        for (size_t row = 0; row < rows; row += task) k->product[matrix->layout.type](
-            &(hr_product){matrix, row, HR_MIN(task, rows - row), inputs, count, out + row, rows}));
+    return BEST_SECONDS(for (size_t row = 0; row < rows; row += task) hr_run_product(
+        k, &(hr_product){matrix, row, HR_MIN(task, rows - row), inputs, count, out + row, rows}));
 }
 
 static void time_product(const hr_kernels *k, hr_type type, double limit) {

@@ -121,25 +121,17 @@ INLINE void product(hr_type type, const hr_product *job) {
     }
 }
 
-static void f32(const hr_product *job) {
-    product(HR_F32, job);
-}
-
-static void f16(const hr_product *job) {
-    product(HR_F16, job);
-}
-
-static void bf16(const hr_product *job) {
-    product(HR_BF16, job);
-}
-
-static void fp8(const hr_product *job) {
-    product(HR_FP8, job);
+static void float_product(const hr_kernels *kernels, const hr_product *job) {
+    (void)kernels;
+    switch (job->matrix->layout.type) {
+    case HR_F32: product(HR_F32, job); break;
+    case HR_F16: product(HR_F16, job); break;
+    case HR_BF16: product(HR_BF16, job); break;
+    default: product(HR_FP8, job); break;
+    }
 }
 
 void ISA(float_products)(hr_kernels *kernels) {
-    kernels->product[HR_F32] = f32;
-    kernels->product[HR_F16] = f16;
-    kernels->product[HR_BF16] = bf16;
-    kernels->product[HR_FP8] = fp8;
+    for (hr_type type = 0; hr_type_is_float(type); type++)
+        kernels->product[type] = float_product;
 }

@@ -32,7 +32,8 @@ INLINE void put_iq2(sink *s, int b, const uint32_t *grid, quad indices, vu signs
     static const int8_t levels[16] = {-8, 8, -25, 25, -43, 43};
     UNROLL
     for (int half = 0; half < 2; half++) {
-        vu entries[2] = {gather(grid, indices.v[2 * half]), gather(grid, indices.v[2 * half + 1])};
+        vu entries[2] = {gather(grid, indices.v[half ? 2 : 0]),
+                         gather(grid, indices.v[half ? 3 : 1])};
         quad at = QUAD(i, (vu)((vu8)bits(2 * entries[i / 2] + 0x11 * EACH_BYTE, i % 2 * 4, 4, 0) +
                                (vu8)bits_to_masks(signs, 4 * half + i)));
         put(s, 2 * b + half, look_up(level_table(levels, IQ2_ZERO), at));
@@ -175,11 +176,11 @@ GRID_PRODUCT(iq3_xxs, 98, 32, IQ3_XXS_ZERO)
 GRID_PRODUCT(iq3_s, 110, 32, IQ3_S_ZERO)
 
 void ISA(grid_products)(hr_kernels *kernels) {
-    kernels->product[HR_IQ1_S] = iq1_s;
-    kernels->product[HR_IQ1_M] = iq1_m;
-    kernels->product[HR_IQ2_XXS] = iq2_xxs;
-    kernels->product[HR_IQ2_XS] = iq2_xs;
-    kernels->product[HR_IQ2_S] = iq2_s;
-    kernels->product[HR_IQ3_XXS] = iq3_xxs;
-    kernels->product[HR_IQ3_S] = iq3_s;
+    install(kernels, HR_IQ1_S, &iq1_s);
+    install(kernels, HR_IQ1_M, &iq1_m);
+    install(kernels, HR_IQ2_XXS, &iq2_xxs);
+    install(kernels, HR_IQ2_XS, &iq2_xs);
+    install(kernels, HR_IQ2_S, &iq2_s);
+    install(kernels, HR_IQ3_XXS, &iq3_xxs);
+    install(kernels, HR_IQ3_S, &iq3_s);
 }

@@ -134,11 +134,11 @@ INTEGER_PRODUCT(iq4_xs, unpack_iq4_xs, .block = 256, .bytes = 136, .group = 32, 
                 .zero = 128)
 
 void ISA(k_products)(hr_kernels *kernels) {
-    kernels->product[HR_Q2_K] = q2_k;
-    kernels->product[HR_Q3_K] = q3_k;
-    kernels->product[HR_Q4_K] = q4_k;
-    kernels->product[HR_Q5_K] = q5_k;
-    kernels->product[HR_Q6_K] = q6_k;
-    kernels->product[HR_Q8_K] = q8_k;
-    kernels->product[HR_IQ4_XS] = iq4_xs;
+    install(kernels, HR_Q2_K, &q2_k);
+    install(kernels, HR_Q3_K, &q3_k);
+    install(kernels, HR_Q4_K, &q4_k);
+    install(kernels, HR_Q5_K, &q5_k);
+    install(kernels, HR_Q6_K, &q6_k);
+    install(kernels, HR_Q8_K, &q8_k);
+    install(kernels, HR_IQ4_XS, &iq4_xs);
 }

@@ -57,7 +57,7 @@ INLINE void unpack_mxfp4(sink *s, const tile *t) {
 #define AFFINE_PRODUCT(width, size)                                                                \
     INTEGER_PRODUCT(mlx##width##_##size, unpack_affine, .block = (size),                           \
                     .bytes = (width) * (size) / 8, .top = (1 << (width)) - 1, .has_min = true)
-#define AFFINE_ENTRY(width, size) kernels->product[HR_MLX##width##_##size] = mlx##width##_##size;
+#define AFFINE_ENTRY(width, size) install(kernels, HR_MLX##width##_##size, &mlx##width##_##size);
 #define EACH_GROUP(DO, width) DO(width, 32) DO(width, 64) DO(width, 128)
 #define EACH_AFFINE(DO)                                                                            \
     EACH_GROUP(DO, 2)                                                                              \
@@ -69,5 +69,5 @@ INTEGER_PRODUCT(mxfp4, unpack_mxfp4, .block = 32, .bytes = 16, .top = 2 * FP4_ZE
 
 void ISA(mlx_products)(hr_kernels *kernels) {
     EACH_AFFINE(AFFINE_ENTRY)
-    kernels->product[HR_MLX_MXFP4] = mxfp4;
+    install(kernels, HR_MLX_MXFP4, &mxfp4);
 }

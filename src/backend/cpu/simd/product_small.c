@@ -59,13 +59,13 @@ INTEGER_PRODUCT(mxfp4, unpack_mxfp4, .block = 32, .bytes = 17, .top = 2 * FP4_ZE
                 .zero = FP4_ZERO)
 
 void ISA(small_products)(hr_kernels *kernels) {
-    kernels->product[HR_Q4_0] = q4_0;
-    kernels->product[HR_Q4_1] = q4_1;
-    kernels->product[HR_Q5_0] = q5_0;
-    kernels->product[HR_Q5_1] = q5_1;
-    kernels->product[HR_Q8_0] = q8_0;
-    kernels->product[HR_Q8_1] = q8_1;
-    kernels->product[HR_Q2_0] = q2_0;
-    kernels->product[HR_IQ4_NL] = iq4_nl;
-    kernels->product[HR_MXFP4] = mxfp4;
+    install(kernels, HR_Q4_0, &q4_0);
+    install(kernels, HR_Q4_1, &q4_1);
+    install(kernels, HR_Q5_0, &q5_0);
+    install(kernels, HR_Q5_1, &q5_1);
+    install(kernels, HR_Q8_0, &q8_0);
+    install(kernels, HR_Q8_1, &q8_1);
+    install(kernels, HR_Q2_0, &q2_0);
+    install(kernels, HR_IQ4_NL, &iq4_nl);
+    install(kernels, HR_MXFP4, &mxfp4);
 }

@@ -144,7 +144,8 @@ static void last_rows(comb *c) {
     }
 }
 
-void ISA(integer_product)(const type_code *code, const hr_product *job) {
+void ISA(integer_product)(const hr_kernels *kernels, const hr_product *job) {
+    const type_code *code = kernels->type_code[job->matrix->layout.type];
     comb c = {code, job, first_tile(job->matrix), job->matrix->layout.cols / (size_t)code->f.block,
               .row = job->first_row};
     if (job->input_count > 1) walk(&c, PANEL_ROWS, by_panel);

@@ -273,7 +273,12 @@ typedef struct type_code {
     void (*multiply)(panel_job *job);
 } type_code;
 
-void ISA(integer_product)(const type_code *code, const hr_product *job);
+void ISA(integer_product)(const hr_kernels *kernels, const hr_product *job);
+
+INLINE void install(hr_kernels *kernels, hr_type type, const type_code *code) {
+    kernels->product[type] = ISA(integer_product);
+    kernels->type_code[type] = code;
+}
 
 INLINE void next_block(format f, tile *t) {
     t->at += f.bytes;
@@ -281,7 +286,7 @@ INLINE void next_block(format f, tile *t) {
     t->biases += t->scale_bytes;
 }
 
-/* Defines the kernel `name` from an unpacker, unpack(sink *, const tile *), and a format. */
+/* Defines the type_code `name` from an unpacker, unpack(sink *, const tile *), and a format. */
 #define INTEGER_PRODUCT(name, unpack, ...)                                                         \
     static vf name##_dot(const tile *first, size_t blocks, const uint8_t *record) {                \
         const format f = {__VA_ARGS__};                                                            \
@@ -302,9 +307,6 @@ INLINE void next_block(format f, tile *t) {
     static void name##_multiply(panel_job *job) {                                                  \
         multiply_panel((format){__VA_ARGS__}, job);                                                \
     }                                                                                              \
-    static void name(const hr_product *job) {                                                      \
-        static const type_code code = {{__VA_ARGS__}, name##_dot, name##_unpack, name##_multiply}; \
-        ISA(integer_product)(&code, job);                                                          \
-    }
+    static const type_code name = {{__VA_ARGS__}, name##_dot, name##_unpack, name##_multiply};
 
 #endif
