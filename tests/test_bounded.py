@@ -7,6 +7,7 @@ import os
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -99,3 +100,15 @@ def test_a_refusal_names_a_budget_that_works(headrace, measured, model):
     advice, number, unit = re.search(r"--mem (([\d.]+)([MG]))", refusal.stderr).groups()
     _, peak = measured("bench", model, "--mem", advice, *WORK)
     assert peak <= float(number) * {"M": MIB, "G": MIB << 10}[unit]
+
+
+def test_tokenizing_stays_under_the_budget(headrace, measured, tmp_path):
+    model, text = Path(__file__).parent / "fixtures/models/llama/model.gguf", tmp_path / "word.txt"
+    text.write_text("in" * 2 * MIB)  # one piece, which takes the most memory
+    words = ["eval", model, "-f", text, "-n", 8, "--threads", 1]
+    for refused in (words, ["run", model, "-f", text, "--threads", 1]):
+        refusal = headrace(*refused, "--mem", "64M", status=1).stderr
+        assert "tokenizing" in refusal and refusal.count("\n") == 1
+    advice = int(re.search(r"--mem (\d+)M", refusal)[1])
+    _, peak = measured(*words, "--mem", f"{advice}M")
+    assert 64 * MIB < peak <= advice * MIB

@@ -5,6 +5,13 @@
 
 #include <inttypes.h>
 #include <stdlib.h>
+#include <string.h>
+
+enum {
+    MIB = 1 << 20,
+    TOKENIZING_BYTES =
+        32, /* for a byte of a text that is one word, the template's copies included */
+};
 
 static bool show_progress(void *user, hr_stage stage, uint64_t done, uint64_t total) {
     hr_engine *engine = user;
@@ -34,6 +41,15 @@ bool hr_engine_open(hr_engine *engine, const char *name, const hr_settings *sett
 void hr_engine_close(hr_engine *engine) {
     if (engine->model) hr_model_close(engine->model);
     engine->model = NULL;
+}
+
+bool hr_engine_admit_text(const hr_engine *engine, const char *text, hr_error *err) {
+    uint64_t length = strlen(text), need = engine->info.process_bytes + TOKENIZING_BYTES * length;
+    if (need <= engine->info.budget) return true;
+    return fail(err,
+                "tokenizing %s of text could pass the memory budget; shorten it, or use "
+                "--mem %" PRIu64 "M or more",
+                hr_cli_size((double)length).text, need / MIB + 2); /* processes differ a little */
 }
 
 static bool check_context(const hr_model_info *info, const char *what, uint64_t tokens,

@@ -26,6 +26,9 @@ bool hr_engine_open(hr_engine *engine, const char *name, const hr_settings *sett
                     hr_error *err);
 void hr_engine_close(hr_engine *engine);
 
+/* Refuses a text whose tokenizing could pass the budget. Call it before the weights load. */
+bool hr_engine_admit_text(const hr_engine *engine, const char *text, hr_error *err);
+
 /* Loads the weights, unless `what` needs more tokens than the context holds. */
 bool hr_engine_load(hr_engine *engine, const char *what, uint64_t tokens, hr_error *err);
 

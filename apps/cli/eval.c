@@ -57,7 +57,7 @@ static bool parse_ids(evaluation *e, const char *text, hr_error *err) {
 static bool encode_ids(evaluation *e, const char *text, hr_error *err) {
     const hr_tokenizer *tokenizer = hr_model_tokenizer(e->engine.model, err);
     hr_ids all;
-    if (!tokenizer ||
+    if (!tokenizer || !hr_engine_admit_text(&e->engine, text, err) ||
         !hr_encode(tokenizer, text, strlen(text), HR_ENCODE_BOS, &all.tokens, &all.count, err))
         return false;
     e->count = all.count < e->settings->max_tokens ? all.count : e->settings->max_tokens;

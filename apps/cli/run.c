@@ -142,7 +142,7 @@ static bool prepare(reply *r, const char *text, hr_error *err) {
         return fail_usage(err, "the prompt is empty; give it with -p TEXT, -f FILE or on stdin");
     if (!hr_engine_open(&r->engine, settings->model, settings, err)) return false;
     r->tokenizer = hr_model_tokenizer(r->engine.model, err);
-    if (!r->tokenizer) return false;
+    if (!r->tokenizer || !hr_engine_admit_text(&r->engine, text, err)) return false;
     hr_sampling sampling = choose_sampling(r->tokenizer, &settings->sampling);
     r->sampler = hr_sampler_create(&sampling, r->engine.info.vocabulary, err);
     if (!r->sampler) return false;
