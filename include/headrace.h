@@ -5,6 +5,8 @@
  * Structs. Those that start with `size` grow in later releases. Start from HR_INIT, which sets it:
  *          hr_model_options options = HR_INIT(hr_model_options);
  * Threads. Use a model and its sessions from one thread at a time. A tokenizer may be shared.
+ *          A callback may read a model's info and counters, but not change it or its sessions.
+
  */
 #ifndef HEADRACE_H
 #define HEADRACE_H
@@ -110,14 +112,14 @@ typedef struct hr_model_info {
     uint64_t token_bytes;        /* weights that one token reads */
     uint64_t token_expert_bytes; /* the experts among them */
     uint64_t kv_bytes_per_token; /* borrowed from the expert cache as a session grows */
-    uint64_t state_bytes;        /* of a session, apart from keys and values */
+    uint64_t state_bytes;        /* of a session with a checkpoint, apart from keys and values */
     uint64_t batch_bytes;        /* borrowed while a prompt is read */
     uint64_t process_bytes;      /* code, tokenizer, tables and a margin */
     uint64_t cache_bytes;        /* expert cache while nothing is borrowed */
     uint64_t budget, least_budget;
     uint32_t context, batch, threads;
     bool automatic_budget;
-    bool resident; /* every weight fits, so nothing streams */
+    bool resident; /* every weight fits; experts stream only if sessions borrow their room */
 } hr_model_info;
 
 HR_API void hr_model_get_info(const hr_model *model, hr_model_info *info);
@@ -148,7 +150,8 @@ HR_API const char *hr_model_phase(const hr_model *model, size_t index, double *s
 HR_API hr_session *hr_session_create(hr_model *model, hr_error *err);
 HR_API void hr_session_destroy(hr_session *session);
 
-/* Appends tokens. After a failure the session holds what it held before the call, but no logits. */
+/* Appends tokens. After a failure the session holds the tokens that it held before the call, but
+ * perhaps no logits. */
 HR_API bool hr_session_feed(hr_session *session, const hr_token *tokens, size_t count,
                             hr_error *err);
 
@@ -165,7 +168,7 @@ HR_API bool hr_session_score(hr_session *session, const hr_token *tokens, size_t
                              hr_logits_fn *receive, void *user, hr_error *err);
 
 /* One value a vocabulary entry, following the last token fed. Valid until the session changes.
- * NULL for a new or rewound session. */
+ * NULL for a new or rewound session, until it is fed a token. */
 HR_API const float *hr_session_logits(const hr_session *session);
 
 HR_API size_t hr_session_length(const hr_session *session);

@@ -25,11 +25,11 @@ GGUF_NAN = {
 }
 
 
-def spoil(source, folder, name):
+def spoil(source, folder, name, damage=GGUF_NAN):
     """Copies a GGUF model with one NaN in a tensor, or in each expert of a stack."""
     model = Path(shutil.copy(source, folder))
     (tensor,) = (t for t in gguf.GGUFReader(source).tensors if t.name == name)
-    skip, nan = GGUF_NAN[tensor.tensor_type.name]
+    skip, nan = damage[tensor.tensor_type.name]
     experts = int(tensor.shape[2]) if "_exps" in name else 1
     with model.open("r+b") as file:
         for start in range(0, tensor.n_bytes, tensor.n_bytes // experts):
@@ -58,6 +58,13 @@ def test_a_nan_weight_names_its_layer(headrace, isa, tmp_path, model, tensor, pl
     done = headrace("run", spoilt, "--raw", "-p", "in the", "-n", 4, "--isa", isa, status=1)
     assert done.stdout == "" and done.stderr.count("\n") == 1, done.stderr
     assert "NaN" in done.stderr and place in done.stderr
+
+
+def test_an_overflow_is_not_normed_away(headrace, isa, tmp_path):
+    huge = {"F32": (0, struct.pack("<f", 1e15))}
+    spoilt = spoil(MODELS / "llama/model.gguf", tmp_path, "blk.0.ffn_norm.weight", huge)
+    done = headrace("run", spoilt, "--raw", "-p", "in the", "-n", 4, "--isa", isa, status=1)
+    assert done.stdout == "" and "infinity" in done.stderr
 
 
 @pytest.mark.parametrize("reader", ["--reader auto", "--reader pread", "--reader pread --buffered"])

@@ -73,6 +73,21 @@ void hr_copy_sized(void *to, const void *from) {
     if (common > head) memcpy((char *)to + head, (const char *)from + head, common - head);
 }
 
+bool hr_take_sized(void *to, const void *from, const char *type, hr_error *err) {
+    enum { MOST_BYTES = 4096 };
+    size_t size = *(const size_t *)from;
+    if (size <= sizeof size || size > MOST_BYTES)
+        return hr_fail(err, HR_ERROR_ARGUMENT, "%s has no valid size; start from HR_INIT(%s)", type,
+                       type);
+    for (size_t at = *(const size_t *)to; at < size; at++)
+        if (((const uint8_t *)from)[at])
+            return hr_fail(err, HR_ERROR_UNSUPPORTED,
+                           "%s sets a field that headrace %s lacks; upgrade the library", type,
+                           HR_VERSION);
+    hr_copy_sized(to, from);
+    return true;
+}
+
 hr_size_text hr_size(uint64_t bytes) {
     hr_size_text size;
     if (bytes >= HR_GIB)

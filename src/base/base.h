@@ -39,6 +39,10 @@ bool hr_grow(void *array, size_t *capacity, size_t needed, size_t size, hr_error
 /* Copies a public struct between versions: as much as both sides have, leaving `size` alone. */
 void hr_copy_sized(void *to, const void *from);
 
+/* Copies in a caller's settings. Refuses a struct whose `size` was never set, and one from a later
+ * release that sets a field unknown here: ignoring either could lose a limit. */
+bool hr_take_sized(void *to, const void *from, const char *type, hr_error *err);
+
 /* A byte count for messages, rounded up and spelled as --mem takes it: hr_size(n).text. */
 typedef struct hr_size_text {
     char text[24];

@@ -87,17 +87,18 @@ static bool has_task(uint64_t tasks) {
 }
 
 static void work(hr_pool *pool, uint32_t own_lane) {
-    unsigned done = 0;
     for (uint32_t i = 0; i < pool->threads; i++) {
         _Atomic uint64_t *tasks = &pool->lanes[(own_lane + i) % pool->threads].tasks;
+        unsigned done = 0;
         while (has_task(atomic_load_explicit(tasks, memory_order_relaxed))) {
             uint64_t claim = atomic_fetch_add(tasks, 1);
             if (!has_task(claim)) break;
             pool->task(pool->job, (uint32_t)claim);
             done++;
         }
+        if (done)
+            counter_add(&pool->finished, done); /* at once: the other lanes are cache misses */
     }
-    if (done) counter_add(&pool->finished, done);
 }
 
 static void *worker(void *argument) {

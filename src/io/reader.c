@@ -4,6 +4,7 @@
 #include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "io/engine.h"
@@ -15,6 +16,7 @@ typedef struct file {
     int buffered_fd;
     int direct_fd; /* -1 if the file would not open so */
     bool direct;
+    struct stat opened;
 } file;
 
 struct hr_reader {
@@ -63,6 +65,7 @@ bool hr_reader_add_file(hr_reader *reader, const char *path, hr_error *err) {
     file f = {.path = path, .buffered_fd = open(path, O_RDONLY | O_CLOEXEC)};
     if (f.buffered_fd < 0)
         return hr_fail(err, HR_ERROR_IO, "cannot open %s: %s", path, strerror(errno));
+    fstat(f.buffered_fd, &f.opened);
     posix_fadvise(f.buffered_fd, 0, 0, POSIX_FADV_RANDOM); /* no read-ahead */
     f.direct_fd = reader->buffered ? -1 : open(path, O_RDONLY | O_CLOEXEC | O_DIRECT);
     f.direct = f.direct_fd >= 0;
@@ -165,6 +168,19 @@ bool hr_reader_read_all(hr_reader *reader, hr_read *reads, size_t count, hr_erro
     for (const hr_read *read; (read = hr_reader_collect(reader, true));)
         ok = ok && hr_reader_check(reader, read, err);
     return ok;
+}
+
+bool hr_reader_unchanged(const hr_reader *reader, hr_error *err) {
+    for (size_t i = 0; i < reader->file_count; i++) {
+        const file *f = &reader->files[i];
+        struct stat now;
+        if (fstat(f->buffered_fd, &now) != 0 || now.st_size != f->opened.st_size ||
+            now.st_mtim.tv_sec != f->opened.st_mtim.tv_sec ||
+            now.st_mtim.tv_nsec != f->opened.st_mtim.tv_nsec)
+            return hr_fail(err, HR_ERROR_IO,
+                           "%s was changed or cut while in use; open the model again", f->path);
+    }
+    return true;
 }
 
 const char *hr_reader_name(const hr_reader *reader) {

@@ -54,6 +54,9 @@ bool hr_reader_check(const hr_reader *reader, const hr_read *read, hr_error *err
 /* Submits the reads and waits for all. No other read may be outstanding. */
 bool hr_reader_read_all(hr_reader *reader, hr_read *reads, size_t count, hr_error *err);
 
+/* Fails if a file was written to since it was added: what was read may be of two models. */
+bool hr_reader_unchanged(const hr_reader *reader, hr_error *err);
+
 const char *hr_reader_name(const hr_reader *reader);
 uint64_t hr_reader_bytes(const hr_reader *reader); /* read so far */
 

@@ -56,17 +56,19 @@ static size_t batch_bytes(void *model, uint32_t rows) {
     return hr_workspace_bytes(model, rows);
 }
 
-static void measure_needs(hr_model *model, const hr_model_options *o) {
+static void measure_needs(hr_model *model, const hr_model_options *o, uint64_t peak_before) {
+    uint64_t peak = hr_peak_resident_bytes();
     const hr_state_layout *state = &model->backend->state;
     hr_cache_sizes cache = hr_cache_get_sizes(model->store.cache);
     model->needs = (hr_needs){
         .process = hr_resident_bytes() + PROCESS_MARGIN + model->threads * THREAD_MARGIN,
         .weights = hr_loan_bytes(model->store.weights.bytes),
         .tables = hr_loan_bytes(model->store.tables.bytes),
-        .peak_so_far = hr_peak_resident_bytes(),
+        .opening_peak = peak > peak_before ? peak : 0,
         .cache_least = cache.least,
         .cache_full = cache.full,
-        .session = hr_loan_bytes(state->recurrent_bytes) +
+        .session = 2 * hr_loan_bytes(state->recurrent_bytes) + /* with a checkpoint */
+
                    hr_loan_bytes(model->geometry->vocabulary * sizeof(float)),
         .page = hr_loan_bytes(state->page_bytes),
         .batch_bytes = batch_bytes,
@@ -84,6 +86,7 @@ static uint64_t automatic_budget(void) {
 
 static bool open_model(hr_model *model, const char *path, const hr_model_options *o,
                        hr_error *err) {
+    uint64_t peak_before = hr_peak_resident_bytes();
     hr_reader_kind reader;
     if (!check_options(model, o, &reader, err) || !(model->source = hr_source_open(path, err)) ||
         !(model->catalogue = hr_catalogue_open(model->source, err)))
@@ -96,14 +99,14 @@ static bool open_model(hr_model *model, const char *path, const hr_model_options
         return false;
     model->tokenizer = hr_tokenizer_load(model->source, &model->tokenizer_error);
 
-    measure_needs(model, o);
+    measure_needs(model, o, peak_before);
     return hr_make_plan(&model->needs, o->memory ? o->memory : automatic_budget(), !o->memory,
                         &model->plan, err);
 }
 
 hr_model *hr_model_open(const char *path, const hr_model_options *options, hr_error *err) {
     hr_model_options complete = HR_INIT(hr_model_options);
-    if (options) hr_copy_sized(&complete, options);
+    if (options && !hr_take_sized(&complete, options, "hr_model_options", err)) return NULL;
     hr_model *model = hr_alloc(1, sizeof *model, err);
     if (!model || open_model(model, path, &complete, err)) return model;
     hr_model_close(model);
@@ -145,7 +148,7 @@ static bool load(hr_model *model, hr_error *err) {
 
 bool hr_model_load(hr_model *model, hr_error *err) {
     if (model->loaded) return true;
-    model->loaded = load(model, err);
+    model->loaded = load(model, err) && hr_reader_unchanged(model->store.reader, err);
     if (!model->loaded) hr_store_unload(&model->store);
     return model->loaded;
 }

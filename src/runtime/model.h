@@ -24,6 +24,7 @@ struct hr_model {
     hr_needs needs;
     hr_plan plan;
     bool loaded;
+    bool busy; /* inside a feed, whose callbacks must leave the workspace alone */
 
     uint8_t *workspace;
     size_t workspace_bytes;

@@ -1,4 +1,6 @@
 /* What a model tells about itself: its shape, its plan, its counters and the machine's limits. */
+#include <unistd.h>
+
 #include "base/machine.h"
 #include "base/pages.h"
 #include "runtime/model.h"
@@ -147,11 +149,16 @@ static bool measure_disk(hr_model *model, uint8_t *memory, size_t bytes, double 
     return true;
 }
 
+static size_t past_the_caches(void) {
+    long last_level = sysconf(_SC_LEVEL3_CACHE_SIZE);
+    return HR_MAX(HR_GIB / 2, 8 * (size_t)HR_MAX(last_level, 0));
+}
+
 bool hr_model_measure_bandwidth(hr_model *model, double *ram, double *disk, hr_error *err) {
     hr_store *store = &model->store;
     size_t room =
         model->loaded ? hr_store_lendable(store) : model->plan.pool + model->needs.weights;
-    size_t bytes = HR_MAX(HR_MIN(room / HR_MIB * HR_MIB, HR_GIB / 2), HR_MIB); /* past any cache */
+    size_t bytes = HR_MAX(HR_MIN(room / HR_MIB * HR_MIB, past_the_caches()), HR_MIB);
     uint8_t *memory = model->loaded ? hr_store_borrow(store, bytes, err) : hr_pages_map(bytes, err);
     if (!memory) return false;
     *ram = model->backend->bandwidth(model->backend, memory, bytes);

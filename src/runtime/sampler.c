@@ -273,8 +273,9 @@ static bool allocate(hr_sampler *sampler, hr_error *err) {
 
 hr_sampler *hr_sampler_create(const hr_sampling *sampling, uint32_t vocabulary, hr_error *err) {
     hr_sampling settings = HR_INIT(hr_sampling);
-    hr_copy_sized(&settings, sampling);
-    if (!check_settings(&settings, vocabulary, err)) return NULL;
+    if (!hr_take_sized(&settings, sampling, "hr_sampling", err) ||
+        !check_settings(&settings, vocabulary, err))
+        return NULL;
     if (settings.top_p == 0) settings.top_p = 1;
     if (settings.repeat_penalty == 0) settings.repeat_penalty = 1;
     if (settings.top_k >= vocabulary || settings.temperature == 0) settings.top_k = 0;

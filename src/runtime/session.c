@@ -14,7 +14,7 @@ struct hr_session {
     hr_token *tokens;
     size_t length, capacity;
     float *logits;
-    bool has_logits;
+    bool has_logits, wants_logits;
     size_t pages_counted; /* in the model's kv_bytes */
 };
 
@@ -46,8 +46,13 @@ static void count_pages(hr_session *session, size_t pages) {
     session->pages_counted = pages;
 }
 
+static bool is_idle(const hr_model *model, hr_error *err) {
+    return !model->busy ||
+           hr_fail(err, HR_ERROR_ARGUMENT, "a model cannot be used from inside its own callback");
+}
+
 hr_session *hr_session_create(hr_model *model, hr_error *err) {
-    if (!hr_model_load(model, err)) return NULL;
+    if (!is_idle(model, err) || !hr_model_load(model, err)) return NULL;
     hr_session *session = hr_alloc(1, sizeof *session, err);
     if (!session) return NULL;
     session->model = model;
@@ -94,6 +99,7 @@ static size_t behind(const hr_session *session) {
 }
 
 static bool wants_logits(const feed *f, const hr_session *session, size_t position) {
+    if (!session->wants_logits) return false;
     return position + 1 == session->length || (f->receive && position >= f->first_scored);
 }
 
@@ -139,7 +145,10 @@ static bool run_batch(feed *f) {
     hr_model *model = f->model;
     hr_pass *pass = &f->pass;
     pass->used = 0;
+    uint64_t read_before = hr_reader_bytes(model->store.reader);
     hr_buffer hidden = hr_network_trunk(&model->network, pass);
+    if (hr_reader_bytes(model->store.reader) != read_before)
+        hr_reader_unchanged(model->store.reader, &pass->error);
     for (uint32_t first = 0; first < hidden.rows; first += HR_HEAD_ROWS) {
         size_t mark = pass->used;
         hr_buffer some = hr_buffer_rows(hidden, first, HR_MIN(hidden.rows - first, HR_HEAD_ROWS));
@@ -247,7 +256,7 @@ static bool admit(const feed *f, size_t index, const hr_token *tokens, size_t co
 
 static bool run_feed(feed *f, const hr_token *const tokens[], const size_t counts[],
                      hr_error *err) {
-    bool ok = true;
+    bool ok = is_idle(f->model, err);
     for (size_t i = 0; ok && i < f->session_count; i++)
         ok = admit(f, i, tokens[i], counts[i], err);
     if (!ok) return false;
@@ -256,8 +265,12 @@ static bool run_feed(feed *f, const hr_token *const tokens[], const size_t count
         if (counts[i])
             memcpy(session->tokens + session->length, tokens[i], counts[i] * sizeof(hr_token));
         session->length += counts[i];
+        session->wants_logits = counts[i] > 0;
     }
-    if (catch_up(f, err)) return true;
+    f->model->busy = true;
+    ok = catch_up(f, err);
+    f->model->busy = false;
+    if (ok) return true;
     for (size_t i = 0; i < f->session_count; i++)
         cut_back(f->sessions[i], f->sessions[i]->length - counts[i]);
     return false;
@@ -279,7 +292,7 @@ bool hr_session_score(hr_session *session, const hr_token *tokens, size_t count,
     feed f = {.model = session->model,
               .sessions = &session,
               .session_count = 1,
-              .receive = count ? receive : NULL,
+              .receive = receive,
               .user = user,
               .first_scored = session->length};
     return run_feed(&f, &tokens, &count, err);

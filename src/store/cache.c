@@ -17,7 +17,7 @@ typedef enum state { ABSENT, LOADING, CACHED } state;
 typedef struct entry {
     TAILQ_ENTRY(entry) recency; /* listed while CACHED and not pinned */
     hr_place place[RANGES];
-    uint32_t slot;
+    uint32_t slot, last_request;
     uint8_t state;
     bool pinned;
 } entry;
@@ -30,8 +30,8 @@ typedef struct shelf {
     size_t experts, least;        /* the most and the fewest slots that make sense */
     size_t used, limit, reserved; /* used <= limit <= reserved */
     uint8_t *slots;
-    entry **holder;           /* of each used slot */
-    TAILQ_HEAD(, entry) cold; /* least recently used first */
+    entry **holder;                  /* of each used slot */
+    TAILQ_HEAD(entries, entry) cold; /* least recently used first */
 } shelf;
 
 typedef struct load {
@@ -54,6 +54,7 @@ struct hr_cache {
     size_t shelf_count;
     hr_cache_sizes sizes;
     hr_cache_counts counts;
+    uint32_t requests; /* so far; it may wrap */
 
     /* The open request. */
     uint32_t layer;
@@ -176,17 +177,17 @@ static size_t slots_within(const hr_cache *cache, const shelf *s, size_t bytes) 
     return s->least + (size_t)(share * (double)(s->experts - s->least));
 }
 
-static void list_as_warmest(shelf *s, entry *e) {
-    TAILQ_INSERT_TAIL(&s->cold, e, recency);
-}
-
 static void unlist(shelf *s, entry *e) {
     TAILQ_REMOVE(&s->cold, e, recency);
 }
 
-/* Returns the slot that the coldest expert had. */
-static uint32_t evict(shelf *s) {
+/* Frees the slot of the least recently used expert, unless its layer has not come round again: then
+ * the cache is smaller than one pass, and that expert is among the next that could hit. Evicting it
+ * would never hit at all, so the most recent one goes. */
+static uint32_t evict(const hr_cache *cache, shelf *s) {
     entry *victim = TAILQ_FIRST(&s->cold);
+    if (cache->requests - victim->last_request < cache->layers)
+        victim = TAILQ_LAST(&s->cold, entries);
     unlist(s, victim);
     victim->state = ABSENT;
     return victim->slot;
@@ -225,7 +226,7 @@ void hr_cache_resize(hr_cache *cache, size_t bytes) {
         s->limit = HR_MIN(slots, s->reserved);
         if (s->used <= s->limit) continue;
         for (size_t i = s->limit; i < s->used; i++)
-            evict(s);
+            evict(cache, s);
         close_holes(s, s->limit);
     }
 }
@@ -243,7 +244,7 @@ static void set_pinned(hr_cache *cache, entry *e, bool pinned) {
 }
 
 static void start_load(hr_cache *cache, shelf *s, entry *e) {
-    e->slot = s->used < s->limit ? (uint32_t)s->used++ : evict(s);
+    e->slot = s->used < s->limit ? (uint32_t)s->used++ : evict(cache, s);
     e->state = LOADING;
     s->holder[e->slot] = e;
     set_pinned(cache, e, true);
@@ -300,6 +301,7 @@ static void advance(hr_cache *cache) {
 void hr_cache_request(hr_cache *cache, uint32_t layer, const uint32_t *ids, size_t count) {
     assert(!cache->pins);
     cache->layer = layer;
+    cache->requests++;
     cache->absent.taken = cache->absent.put = cache->ready.taken = cache->ready.put = 0;
     cache->error.status = HR_OK;
     for (size_t i = 0; i < count; i++) {
@@ -338,7 +340,8 @@ bool hr_cache_take(hr_cache *cache, bool wait, hr_expert *expert) {
 void hr_cache_release(hr_cache *cache, uint32_t id) {
     entry *e = requested(cache, id);
     set_pinned(cache, e, false);
-    list_as_warmest(cache->shelf_of[cache->layer], e);
+    e->last_request = cache->requests;
+    TAILQ_INSERT_TAIL(&cache->shelf_of[cache->layer]->cold, e, recency);
 }
 
 bool hr_cache_finish(hr_cache *cache, hr_error *err) {
@@ -360,7 +363,7 @@ bool hr_cache_finish(hr_cache *cache, hr_error *err) {
 
 bool hr_cache_fill(hr_cache *cache, hr_meter *meter, hr_error *err) {
     uint32_t ids[HR_MAX_EXPERTS];
-    for (uint32_t id = 0; id < cache->experts; id++)
+    for (uint32_t id = 0; id < HR_MAX_EXPERTS; id++)
         ids[id] = id;
     hr_cache_counts counts = cache->counts;
     bool ok = true;

@@ -55,7 +55,7 @@ bool hr_make_plan(const hr_needs *needs, uint64_t budget, bool automatic, hr_pla
     size_t fixed = needs->process + needs->weights;
     size_t least_pool =
         needs->cache_least + sessions_bytes(needs, least_context) + least_batch_bytes;
-    size_t least = HR_MAX(fixed + least_pool, needs->peak_so_far);
+    size_t least = HR_MAX(fixed + least_pool, needs->opening_peak);
     *plan = (hr_plan){.budget = budget,
                       .least_budget = hr_round_up(least + JITTER, HR_MIB),
                       .automatic = automatic,

@@ -17,8 +17,8 @@ enum {
 
 typedef struct hr_needs {
     size_t process, weights;
-    size_t tables;      /* lookup tables, which are held only if there is room to spare */
-    size_t peak_so_far; /* of the process, which the budget must cover too */
+    size_t tables;       /* lookup tables, which are held only if there is room to spare */
+    size_t opening_peak; /* of the process while the headers were read; the budget covers it too */
     size_t cache_least, cache_full;
     size_t session; /* each, apart from its pages */
     size_t page;

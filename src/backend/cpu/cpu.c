@@ -5,7 +5,7 @@
 #include <string.h>
 
 /* A fork and join costs about as much as one thread takes for this many floats of simple work. */
-enum { TASK_FLOATS = 8192 };
+enum { TASK_FLOATS = 4096 };
 
 typedef struct rows_job {
     hr_task_fn *task;
@@ -46,15 +46,14 @@ static double bandwidth(hr_backend *backend, void *memory, size_t bytes) {
     enum { COLS = 1024, TRIES = 5 };
     uint32_t rows = (uint32_t)(bytes / sizeof(float) / (COLS + 1)) - 1;
     hr_matrix matrix = {{HR_F32, HR_F32, rows, COLS}, {memory}};
-    hr_operand ones = {hr_input_form(HR_F32), memory, 0};
+    hr_operand first_row = {hr_input_form(HR_F32), memory, 0};
     hr_buffer out = {(uint8_t *)memory + hr_layout_bytes(&matrix.layout), 1, rows};
-    for (size_t i = 0; i < (size_t)rows * COLS; i++)
-        ((float *)memory)[i] = 1;
+    memset(memory, 0x3c, hr_layout_bytes(&matrix.layout)); /* untouched pages are all one page */
     double best = INFINITY;
     for (int i = 0; i < TRIES; i++) {
         double start = hr_now();
         hr_cpu_multiply((hr_cpu *)backend,
-                        &(hr_multiply){.matrix = &matrix, .operand = &ones, .out = out}, 1);
+                        &(hr_multiply){.matrix = &matrix, .operand = &first_row, .out = out}, 1);
         best = fmin(best, hr_now() - start);
     }
     return (double)hr_layout_bytes(&matrix.layout) / best;
@@ -86,8 +85,8 @@ static void check(hr_pass *pass, hr_buffer rows, int layer) {
         hr_set_error(&pass->error, HR_ERROR_NUMERIC, "NaN or infinity in the output head: %s",
                      advice);
     else
-        hr_set_error(&pass->error, HR_ERROR_NUMERIC, "NaN or infinity, first in layer %d: %s",
-                     layer, advice);
+        hr_set_error(&pass->error, HR_ERROR_NUMERIC, "NaN or infinity, first in layer %d: %s%s",
+                     layer, advice, hr_cpu_of(pass)->halves ? ", or try --kv f32" : "");
 }
 
 static const float *fetch(hr_pass *pass, hr_buffer rows) {

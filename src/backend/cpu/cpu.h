@@ -29,9 +29,15 @@ static inline float hr_sigmoid(float x) {
     return 1 / (1 + expf(-x));
 }
 
+/* NaN if the sum overflows: dividing by infinity would turn a broken row into harmless zeros. */
+static inline float hr_sum_of_squares(const hr_cpu *cpu, const float *x, size_t n) {
+    float sum = cpu->kernels.dot(x, x, n);
+    return isinf(sum) ? NAN : sum;
+}
+
 /* What a row is multiplied by to bring its root mean square to 1. */
 static inline float hr_inverse_rms(const hr_cpu *cpu, const float *x, size_t n, float epsilon) {
-    return 1 / sqrtf(cpu->kernels.dot(x, x, n) / (float)n + epsilon);
+    return 1 / sqrtf(hr_sum_of_squares(cpu, x, n) / (float)n + epsilon);
 }
 
 /* Calls task(job, row) for each row: on the pool if `floats` of work a row make that worth while.

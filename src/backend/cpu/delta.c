@@ -58,8 +58,8 @@ static void remember(const head_job *job, size_t channel, size_t n) {
                n * sizeof(float));
 }
 
-static void set_length(const hr_kernels *kernels, float *x, size_t n, float length) {
-    kernels->scale(x, x, length / sqrtf(kernels->dot(x, x, n) + UNIT_EPSILON), NULL, n);
+static void set_length(const hr_cpu *cpu, float *x, size_t n, float length) {
+    cpu->kernels.scale(x, x, length / sqrtf(hr_sum_of_squares(cpu, x, n) + UNIT_EPSILON), NULL, n);
 }
 
 static float softplus(float x) {
@@ -118,8 +118,8 @@ static void key_head_task(const void *argument, uint32_t task) {
         for (size_t t = 0; t < tokens; t++) {
             convolve(&job, row + t, q_channel, size, q + t * size);
             convolve(&job, row + t, k_channel, size, k + t * size);
-            set_length(&job.cpu->kernels, q + t * size, size, 1 / sqrtf((float)size));
-            set_length(&job.cpu->kernels, k + t * size, size, 1);
+            set_length(job.cpu, q + t * size, size, 1 / sqrtf((float)size));
+            set_length(job.cpu, k + t * size, size, 1);
         }
         for (size_t i = 0; i < ratio; i++)
             step_value_head(&job, value_head(shape, head, i), row, tokens, q, k);

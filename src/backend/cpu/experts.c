@@ -56,7 +56,10 @@ void hr_cpu_route(hr_pass *pass, hr_buffer logits, bool renormalise, hr_routes r
 
 /* ---- Experts ------------------------------------------------------------------------------- */
 
-enum { WAVE_EXPERTS = HR_MAX_MULTIPLIES / 2 - 1 }; /* and the shared one */
+enum {
+    WAVE_EXPERTS = HR_MAX_MULTIPLIES / 2 - 1, /* and the shared one */
+    SUM_COLUMNS = 512, /* so that even one row is summed by several threads */
+};
 
 /* What lies between the two halves of the experts that have one width. */
 typedef struct hidden {
@@ -183,17 +186,18 @@ static void run_wave(layer_job *job) {
     job->expert_count = job->member_count = 0;
 }
 
-static void sum_row(const void *argument, uint32_t row) {
+static void sum_piece(const void *argument, uint32_t piece) {
     const layer_job *job = argument;
     const hr_experts *op = job->op;
-    size_t routes = op->routes.ids.width, width = op->out.width;
-    float *out = hr_row(op->out, row);
-    for (size_t i = 0; i < routes; i++)
-        job->cpu->kernels.mix(out, 1, hr_row(job->results, job->sorted_as[row * routes + i]),
-                              op->scale * hr_row(op->routes.weights, row)[i], width);
-    if (op->shared)
-        job->cpu->kernels.mix(out, 1, hr_row(job->results, op->out.rows * routes + row),
-                              op->scale * hr_sigmoid(*hr_row(op->shared_gate, row)), width);
+    size_t pieces = hr_div_up(op->out.width, SUM_COLUMNS), routes = op->routes.ids.width;
+    size_t row = piece / pieces, at = piece % pieces * SUM_COLUMNS;
+    for (size_t i = 0; i < routes + (op->shared != NULL); i++) {
+        size_t result = i < routes ? job->sorted_as[row * routes + i] : op->out.rows * routes + row;
+        float weight = i < routes ? hr_row(op->routes.weights, row)[i]
+                                  : hr_sigmoid(*hr_row(op->shared_gate, row));
+        job->cpu->kernels.mix(hr_row(op->out, row) + at, 1, hr_row(job->results, result) + at,
+                              op->scale * weight, HR_MIN(op->out.width - at, SUM_COLUMNS));
+    }
 }
 
 void hr_cpu_experts(hr_pass *pass, const hr_experts *op) {
@@ -218,5 +222,6 @@ void hr_cpu_experts(hr_pass *pass, const hr_experts *op) {
     for (gather_wave(pass, &job); job.member_count; gather_wave(pass, &job))
         run_wave(&job);
     if (hr_cache_finish(cache, &pass->error))
-        hr_cpu_rows(job.cpu, rows, (size_t)op->out.width * op->routes.ids.width, sum_row, &job);
+        hr_cpu_rows(job.cpu, rows * (uint32_t)hr_div_up(op->out.width, SUM_COLUMNS),
+                    (size_t)SUM_COLUMNS * op->routes.ids.width, sum_piece, &job);
 }

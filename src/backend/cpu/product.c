@@ -9,8 +9,9 @@ enum {
     LEAST_SHARE = 32 << 10, /* bytes of weights that are worth another thread */
     LEAST_TASK = 96 << 10,  /* shorter streams read slowly */
     MOST_TASKS = 32,        /* in a share */
-    BAND_ROWS = 32,         /* a multiple of every kernel's tile, and of a cache line of results */
-    INPUT_STEP = 12,        /* likewise for inputs */
+    TILE_ROWS = 16,  /* a multiple of every kernel's rows at a time, and a cache line of results */
+    PANEL_ROWS = 32, /* the same, for integer weights and several inputs */
+    INPUT_STEP = 12, /* likewise for inputs */
 };
 
 const hr_operand *hr_operand_for(hr_pass *pass, hr_operands *operands, const hr_layout *layout,
@@ -61,16 +62,16 @@ static void fill_row(const void *argument, uint32_t row) {
 }
 
 void hr_cpu_fill(const hr_cpu *cpu, const hr_input *input, const hr_operands *operands) {
-    hr_cpu_rows(cpu, input->rows.rows, input->rows.width, fill_row,
+    hr_cpu_rows(cpu, input->rows.rows, (size_t)input->rows.width * (input->gate ? 4 : 1), fill_row,
                 &(fill_job){cpu, input, operands});
 }
 
-/* A band is BAND_ROWS rows of a matrix times one group of inputs. The bands of all the products are
+/* A band is a few rows of a matrix times one group of inputs. The bands of all the products are
  * laid end to end, each as long as its cost, and every thread gets an equal share. Rows vary
  * fastest, so a thread streams through the weights while its inputs stay in its cache. A share's
  * tasks start long, for speed, and end short, so that threads which help finish together. */
 typedef struct bands {
-    size_t inputs;           /* of a group */
+    size_t rows, inputs;     /* of each */
     size_t per_group, count; /* bands */
     size_t start, cost;      /* where the first lies, and the length of each */
 } bands;
@@ -123,8 +124,8 @@ static void multiply_task(const void *argument, uint32_t task) {
         for (size_t band = band_from(b, from), end = band_from(b, to), n; band < end; band += n) {
             size_t row = band % b->per_group, input = band / b->per_group * b->inputs;
             n = HR_MIN(end - band, b->per_group - row);
-            multiply_part(job->kernels, &job->list[i], row * BAND_ROWS, (row + n) * BAND_ROWS,
-                          input, input + b->inputs);
+            multiply_part(job->kernels, &job->list[i], row * b->rows, (row + n) * b->rows, input,
+                          input + b->inputs);
         }
     }
 }
@@ -150,11 +151,12 @@ void hr_cpu_multiply(const hr_cpu *cpu, const hr_multiply *list, size_t count) {
         size_t inputs = list[i].out.rows, groups = hr_div_up(inputs, HR_PRODUCT_INPUTS);
         bands *b = &job.bands[i];
         b->inputs = hr_round_up(hr_div_up(inputs, groups), INPUT_STEP);
-        b->per_group = hr_div_up(layout->rows, BAND_ROWS);
+        b->rows = inputs == 1 || hr_type_is_float(layout->type) ? TILE_ROWS : PANEL_ROWS;
+        b->per_group = hr_div_up(layout->rows, b->rows);
         b->count = b->per_group * hr_div_up(inputs, b->inputs);
         b->start = cost;
         /* In bytes read: four more inputs take about as long as reading the weights. */
-        b->cost = HR_MIN(layout->rows, BAND_ROWS) * hr_row_bytes(layout, HR_CODES) *
+        b->cost = HR_MIN(layout->rows, b->rows) * hr_row_bytes(layout, HR_CODES) *
                   (3 + HR_MIN(inputs, b->inputs)) / 4;
         cost += b->count * b->cost;
     }

@@ -76,15 +76,31 @@ static void products(void **state) {
     static const shape shapes[] = {
         {1, 0, 29, 5, RANDOM},    {3, 1, 300, 2, RANDOM},   {17, 0, 700, 1, RANDOM},
         {37, 0, 3301, 3, RANDOM}, {70, 3, 290, 4, RANDOM},  {161, 120, 260, 11, RANDOM},
-        {33, 0, 200, 19, RANDOM}, {32, 0, 32, 96, RANDOM},  {32, 0, 256, 13, 0x00},
-        {32, 0, 256, 14, 0xff},   {32, 0, 256, 12, 0x80},   {32, 0, 256, 12, 0x7f},
-        {72, 3, 700, 37, RANDOM}, {270, 0, 256, 1, RANDOM},
+        {33, 0, 200, 19, RANDOM}, {32, 0, 32, 96, RANDOM},  {32, 0, 256, 17, 0x00},
+        {32, 0, 256, 18, 0xff},   {32, 0, 256, 16, 0x80},   {32, 0, 256, 16, 0x7f},
+        {72, 3, 700, 37, RANDOM}, {270, 0, 256, 1, RANDOM}, {20, 1, 9000, 1, RANDOM},
     };
     pair p = kernels_for(state);
     for (hr_type type = 0; type < HR_TYPE_COUNT; type++) {
         assert_true(p.fast.product[type] != p.plain.product[type]);
         for (size_t i = 0; i < HR_COUNT(shapes); i++)
             check_product(&p, type, shapes[i]);
+    }
+}
+
+static void every_fp8_code(void **state) {
+    pair p = kernels_for(state);
+    uint8_t codes[256 + HR_PLANE_SLACK] = {0};
+    for (size_t i = 0; i < 256; i++)
+        codes[i] = (uint8_t)i;
+    float scales[] = {1, 1}, one = 1, got[256];
+    const uint8_t *input = (uint8_t *)&one;
+    hr_matrix column = {{HR_FP8, HR_F32, 256, 1}, {codes, (uint8_t *)scales}};
+    hr_run_product(&p.fast, &(hr_product){&column, 0, 256, &input, 1, got, 256});
+    for (size_t i = 0; i < 256; i++) {
+        float want;
+        hr_decode_row(&column, i, &want);
+        assert_true(i % 128 == 127 ? isnan(got[i]) : got[i] == want);
     }
 }
 
@@ -262,10 +278,12 @@ int main(int argc, char **argv) {
     int failed = cmocka_run_group_tests(scalar, NULL, NULL);
     for (size_t i = 1; hr_isa_name(i); i++) {
         void *isa = (void *)hr_isa_name(i);
-        const struct CMUnitTest tests[] = {
-            cmocka_unit_test_prestate(products, isa), cmocka_unit_test_prestate(quantising, isa),
-            cmocka_unit_test_prestate(rows, isa), cmocka_unit_test_prestate(attention, isa),
-            cmocka_unit_test_prestate(delta_net, isa)};
+        const struct CMUnitTest tests[] = {cmocka_unit_test_prestate(products, isa),
+                                           cmocka_unit_test_prestate(every_fp8_code, isa),
+                                           cmocka_unit_test_prestate(quantising, isa),
+                                           cmocka_unit_test_prestate(rows, isa),
+                                           cmocka_unit_test_prestate(attention, isa),
+                                           cmocka_unit_test_prestate(delta_net, isa)};
         print_message("%s\n", hr_isa_name(i));
         failed += cmocka_run_group_tests_name(isa, tests, NULL, NULL);
     }

@@ -4,20 +4,28 @@
 
 #include <stdio.h>
 #include <strings.h>
+#include <time.h>
 
 #include "samples.h"
 
 #define COLD_BYTES (384 * HR_MIB) /* past any cache */
 
+/* Stands still while another program has the core. */
+static double thread_seconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now);
+    return (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
+}
+
 /* The least time of a statement over a few tries. */
 #define BEST_SECONDS(...)                                                                          \
     ({                                                                                             \
         double best = INFINITY;                                                                    \
-        double first = hr_now();                                                                   \
-        for (int tries = 0; tries < 3 || hr_now() < first + 0.1; tries++) {                        \
-            double start = hr_now();                                                               \
+        double first = thread_seconds();                                                           \
+        for (int tries = 0; tries < 3 || thread_seconds() < first + 0.2; tries++) {                \
+            double start = thread_seconds();                                                       \
             __VA_ARGS__;                                                                           \
-            best = fmin(best, hr_now() - start);                                                   \
+            best = fmin(best, thread_seconds() - start);                                           \
         }                                                                                          \
         best;                                                                                      \
     })
@@ -56,7 +64,9 @@ static void time_product(const hr_kernels *k, hr_type type, double limit) {
     double one = product_seconds(k, &matrix, layout.rows, inputs, 1, out);
     double four = product_seconds(k, &matrix, layout.rows, inputs, 4, out);
     double sixteen = product_seconds(k, &matrix, layout.rows / 4, inputs, 16, out) * 4;
-    double hot = product_seconds(k, &matrix, HOT_ROWS, inputs, 1, out) / HOT_ROWS;
+    hr_product small = {&matrix, 0, HOT_ROWS, inputs, 1, out, HOT_ROWS};
+    double hot =
+        BEST_SECONDS(for (int i = 0; i < 100; i++) hr_run_product(k, &small)) / 100 / HOT_ROWS;
     double batch = product_seconds(k, &matrix, BATCH_ROWS, inputs, HR_PRODUCT_INPUTS, out);
     printf("%-12s %7.1f %5.0f%% %9.1f %9.2f %9.0f %9.0f\n", hr_types[type].name, bytes / one / 1e9,
            100 * bytes / one / limit, bytes / layout.rows / hot / 1e9, four / one,
@@ -66,7 +76,7 @@ static void time_product(const hr_kernels *k, hr_type type, double limit) {
 }
 
 static void time_attention(const hr_kernels *k, size_t count) {
-    enum { SIZE = 256, PAGE_BYTES = 2 * SIZE * HR_PAGE * sizeof(uint16_t) };
+    enum { SIZE = 256, PAGE_BYTES = sizeof(uint16_t) * 2 * SIZE * HR_PAGE };
     fence f = {0};
     uint64_t seed = 1;
     size_t pages = COLD_BYTES / PAGE_BYTES / (count > 8 ? 8 : 1);

@@ -24,7 +24,8 @@ static void put(const char *root, const char *name, const char *text) {
 }
 
 static int make_root(void **state) {
-    *state = mkdtemp(strdup("/tmp/headrace-XXXXXX"));
+    *state = strdup("/tmp/headrace-XXXXXX");
+    if (!*state || !mkdtemp(*state)) return -1;
     put(*state, "proc/meminfo", "MemTotal: 900 kB\nMemFree: 10 kB\nMemAvailable:   800 kB\n");
     return 0;
 }

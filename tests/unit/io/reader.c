@@ -1,5 +1,6 @@
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 
 #include "base/pages.h"
 #include "faulty_pread.h"
@@ -103,10 +104,20 @@ static void an_error_names_the_file_and_passes(void **state) {
     hr_reader_destroy(reader);
 }
 
+static void a_rewritten_file_is_noticed(void **state) {
+    (void)state;
+    hr_reader *reader = open_reader(HR_READER_AUTO, false);
+    assert_true(hr_reader_unchanged(reader, NULL));
+    assert_int_equal(utimensat(AT_FDCWD, path, (struct timespec[]){{1, 0}, {1, 0}}, 0), 0);
+    assert_false(hr_reader_unchanged(reader, NULL));
+    hr_reader_destroy(reader);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(uring_reads),
         cmocka_unit_test(pread_reads),
+        cmocka_unit_test(a_rewritten_file_is_noticed),
         cmocka_unit_test(short_and_interrupted_reads_are_retried),
         cmocka_unit_test(refused_direct_reads_fall_back),
         cmocka_unit_test(an_error_names_the_file_and_passes),

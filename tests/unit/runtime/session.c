@@ -95,6 +95,7 @@ static void rewinding(void **state) {
         assert_ok(hr_session_feed(session, r.tokens + 1, room - 1, &r.err),
                   r.err); /* a wrong turn */
         hr_session_rewind(session, lengths[i]);
+        assert_ok(hr_session_feed(session, NULL, 0, &r.err), r.err);
         assert_null(hr_session_logits(session));
         feed_to(&r, session, 270);
     }
@@ -154,6 +155,39 @@ static void bad_requests_change_nothing(void **state) {
     hr_model_close(r.model);
 }
 
+static bool feed_from_inside(void *session, size_t index, const float *logits) {
+    (void)index, (void)logits;
+    return !hr_session_feed(session, &(hr_token){1}, 1, NULL);
+}
+
+static void a_callback_cannot_feed(void **state) {
+    rig r;
+    open_rig(&r, *state);
+    hr_session *outer = session_with(&r, 0, 0), *inner = session_with(&r, 0, 0);
+    assert_ok(hr_session_score(outer, r.tokens, 20, feed_from_inside, inner, &r.err), r.err);
+    assert_int_equal(hr_session_length(inner), 0);
+    assert_holds(&r, outer, 0, 20);
+    hr_session_destroy(outer);
+    hr_session_destroy(inner);
+    hr_model_close(r.model);
+}
+
+static void no_option_is_silently_lost(void **state) {
+    struct {
+        hr_model_options known;
+        uint64_t later;
+    } options = {{.memory = 1}, 0};
+    hr_error err;
+    assert_null(hr_model_open(*state, &options.known, &err));
+    assert_int_equal(err.status, HR_ERROR_ARGUMENT);
+    options.known.size = sizeof options;
+    assert_null(hr_model_open(*state, &options.known, &err));
+    assert_int_equal(err.status, HR_ERROR_MEMORY);
+    options.later = 1;
+    assert_null(hr_model_open(*state, &options.known, &err));
+    assert_int_equal(err.status, HR_ERROR_UNSUPPORTED);
+}
+
 static void an_older_callers_structs_are_respected(void **state) {
     struct {
         size_t size;
@@ -173,6 +207,8 @@ int main(void) {
         const struct CMUnitTest tests[] = {
             cmocka_unit_test_prestate(sessions_share_passes, models[i]),
             cmocka_unit_test_prestate(rewinding, models[i]),
+            cmocka_unit_test_prestate(a_callback_cannot_feed, models[i]),
+            cmocka_unit_test_prestate(no_option_is_silently_lost, models[i]),
             cmocka_unit_test_prestate(cancelling_loses_nothing, models[i]),
             cmocka_unit_test_prestate(a_failed_load_can_be_tried_again, models[i]),
             cmocka_unit_test_prestate(bad_requests_change_nothing, models[i]),

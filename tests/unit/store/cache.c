@@ -60,15 +60,45 @@ static bool random_request(rig *r, bool abandon) {
     return ok;
 }
 
-static void experts_are_always_the_files(void **state) {
+static rig open_rig(const char *path) {
     hr_error err;
-    rig r = {.source = hr_source_open(*state, &err), .seed = 1};
+    rig r = {.source = hr_source_open(path, &err), .seed = 1};
     assert_ok(r.source && (r.catalogue = hr_catalogue_open(r.source, &err)), err);
     assert_ok(hr_store_open(&r.store, r.source, r.catalogue, HR_READER_PREAD, false, &err), err);
     r.g = hr_catalogue_geometry(r.catalogue);
-    hr_cache_sizes sizes = hr_cache_get_sizes(r.store.cache);
-    assert_ok(hr_store_set_pool(&r.store, sizes.full, &err), err);
+    assert_ok(hr_store_set_pool(&r.store, hr_cache_get_sizes(r.store.cache).full, &err), err);
+    return r;
+}
 
+static void close_rig(rig *r) {
+    hr_store_close(&r->store);
+    hr_catalogue_close(r->catalogue);
+    hr_source_close(r->source);
+}
+
+static void a_cache_smaller_than_a_pass_still_hits(void **state) {
+    rig r = open_rig(*state);
+    hr_cache *cache = r.store.cache;
+    hr_cache_sizes sizes = hr_cache_get_sizes(cache);
+    hr_cache_resize(cache, sizes.full - (sizes.full - sizes.least) / 4);
+    for (int pass = 0; pass < 10; pass++)
+        for (uint32_t layer = 0; layer < r.g->layers; layer++) {
+            uint32_t ids[HR_MAX_EXPERTS];
+            for (uint32_t id = 0; id < HR_MAX_EXPERTS; id++)
+                ids[id] = id;
+            hr_cache_request(cache, layer, ids, r.g->experts);
+            for (hr_expert expert; hr_cache_take(cache, true, &expert);)
+                hr_cache_release(cache, expert.id);
+            assert_true(hr_cache_finish(cache, NULL));
+        }
+    hr_cache_counts counts = hr_cache_get_counts(cache);
+    assert_true(counts.hits > counts.misses);
+    close_rig(&r);
+}
+
+static void experts_are_always_the_files(void **state) {
+    hr_error err;
+    rig r = open_rig(*state);
     int failures = 0;
     for (int round = 0; round < 100; round++) {
         size_t loan = hr_store_lendable(&r.store) >> round % 4;
@@ -85,13 +115,13 @@ static void experts_are_always_the_files(void **state) {
     hr_cache_counts counts = hr_cache_get_counts(r.store.cache);
     assert_true(failures > 5 && counts.hits > 50 &&
                 counts.misses > 2ULL * r.g->layers * r.g->experts);
-    hr_store_close(&r.store);
-    hr_catalogue_close(r.catalogue);
-    hr_source_close(r.source);
+    close_rig(&r);
 }
 
 int main(void) {
     const struct CMUnitTest tests[] = {
+        cmocka_unit_test_prestate(a_cache_smaller_than_a_pass_still_hits,
+                                  FIXTURES "/models/qwen3_5_moe/model.gguf"),
         cmocka_unit_test_prestate(experts_are_always_the_files, FIXTURES "/models/mlx_mixed/mlx"),
         cmocka_unit_test_prestate(experts_are_always_the_files,
                                   FIXTURES "/models/qwen3_moe/model-00001-of-00003.gguf"),

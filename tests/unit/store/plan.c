@@ -65,7 +65,7 @@ static void a_refusal_names_the_smallest_budget(void **state) {
 static void an_earlier_peak_counts(void **state) {
     (void)state;
     hr_needs needs = typical;
-    needs.peak_so_far = 3 * HR_GIB;
+    needs.opening_peak = 3 * HR_GIB;
     hr_plan plan;
     assert_false(hr_make_plan(&needs, 2 * HR_GIB, false, &plan, NULL));
     assert_true(plan.least_budget >= 3 * HR_GIB);

@@ -8,7 +8,7 @@
 
 enum {
     HEIGHT = 16,       /* of an AMX register: inputs, or words of codes */
-    LEAST_INPUTS = 12, /* for fewer, scaling the codes costs more than AMX saves */
+    LEAST_INPUTS = 16, /* for fewer, scaling the codes costs more than AMX saves */
     WORDS = HR_MAX_BLOCK / 4,
     STEPS = WORDS / HEIGHT,
     LOW = 0,

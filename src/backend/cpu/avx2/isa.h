@@ -67,10 +67,12 @@ INLINE vf load_bf16(const void *p) {
     return (vf)((vu)_mm256_cvtepu16_epi32(_mm_loadu_si128(p)) << 16);
 }
 
-/* The values over 256: as halves, they need only their exponent moved. */
+/* The values over 256, by way of halves. The top bit of the exponent, a copy of the sign after the
+ * shift, becomes the carry out of the other bits, which is set only for NaN. */
 INLINE vf load_e4m3(const void *p) {
     __m128i wide = _mm_slli_epi16(_mm_cvtepi8_epi16(_mm_loadl_epi64(p)), 7);
-    return _mm256_cvtph_ps(_mm_andnot_si128(_mm_set1_epi16(0x4000), wide));
+    return _mm256_cvtph_ps(wide ^
+                           (_mm_add_epi16(wide, _mm_set1_epi16(0x80)) & _mm_set1_epi16(0x4000)));
 }
 
 INLINE void store_f16(void *p, vf v) {

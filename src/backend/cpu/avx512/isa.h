@@ -62,7 +62,8 @@ INLINE vf load_bf16(const void *p) {
 
 INLINE vf load_e4m3(const void *p) {
     __m256i wide = _mm256_slli_epi16(_mm256_cvtepi8_epi16(_mm_loadu_si128(p)), 7);
-    return _mm512_cvtph_ps(_mm256_andnot_si256(_mm256_set1_epi16(0x4000), wide));
+    return _mm512_cvtph_ps(
+        wide ^ (_mm256_add_epi16(wide, _mm256_set1_epi16(0x80)) & _mm256_set1_epi16(0x4000)));
 }
 
 INLINE void store_f16(void *p, vf v) {

@@ -59,8 +59,8 @@ INLINE vf load_bf16(const void *p) {
 }
 
 INLINE vf load_e4m3(const void *p) {
-    int16x4_t wide = vget_low_s16(vshll_n_s8(vld1_s8(p), 7));
-    return (vf)vcvt_f32_f16((float16x4_t)vbic_s16(wide, vdup_n_s16(0x4000)));
+    uint16x4_t wide = (uint16x4_t)vget_low_s16(vshll_n_s8(vld1_s8(p), 7));
+    return (vf)vcvt_f32_f16((float16x4_t)(wide ^ ((wide + 0x80) & 0x4000)));
 }
 
 INLINE void store_f16(void *p, vf v) {

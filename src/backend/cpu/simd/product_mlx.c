@@ -1,16 +1,6 @@
 /* MLX's types: a stream of bits, with scales and biases in planes of their own. */
 #include "backend/cpu/simd/unpack.h"
 
-INLINE vu read_plane(const tile *t, const uint8_t *plane) {
-    return load_columns(plane, t->scale_stride).v[0];
-}
-
-INLINE vf read_factor(const tile *t, const uint8_t *plane) {
-    vu word = read_plane(t, plane);
-    if (t->scale_type == HR_F16) return low_half_to_float(word);
-    return (vf)(t->scale_type == HR_BF16 ? word << 16 : word);
-}
-
 /* Two words of 4-bit codes are a unit, for an input with an interleave of 2. */
 INLINE quad interleaved_nibbles(quad packed, int half) {
     return QUAD(i, bits(packed.v[2 * half + i / 2], i % 2 * 4, 4, 0));
@@ -26,8 +16,8 @@ INLINE vu from_stream(const quad words[2], int width, int index) {
 
 INLINE void unpack_affine(sink *s, const tile *t) {
     int width = 8 * s->f.bytes / s->f.block;
-    set_d(s, read_factor(t, t->scales));
-    set_m(s, read_factor(t, t->biases));
+    set_d(s, t->factors->d);
+    set_m(s, t->factors->m);
     if (width == 8) {
         put_bytes(s, t, 0);
         return;
@@ -46,7 +36,7 @@ INLINE void unpack_affine(sink *s, const tile *t) {
 }
 
 INLINE void unpack_mxfp4(sink *s, const tile *t) {
-    set_d(s, power_of_two(read_plane(t, t->scales)));
+    set_d(s, t->factors->d);
     quad packed = read_quad(t, 0);
     UNROLL
     for (int unit = 0; unit < 2; unit++)

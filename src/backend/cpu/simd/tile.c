@@ -6,42 +6,67 @@ enum {
     PANEL_VECTORS =
         (24 << 10) / sizeof(vi), /* leaves some of the first-level cache to the inputs */
     STREAMING_INPUTS = 8, /* with more, arithmetic sets the pace, and adjacent rows store faster */
+    STREAM_COLUMNS = 512, /* of a panel, with fewer: reading in small sips keeps RAM busy */
+    SPAN = 64,            /* most blocks whose factors are ready at once */
 };
 
 /* Some of a product's rows: `row`, and every spacing-th after it. */
 typedef struct comb {
     const type_code *code;
     const hr_product *job;
-    tile top; /* at row 0 of the matrix, with a spacing of 1 */
-    size_t blocks, row, spacing;
-
+    size_t blocks, record_bytes;
+    size_t stride, factor_stride; /* from row to row */
+    size_t row, spacing;
 } comb;
 
-static tile first_tile(const hr_matrix *matrix) {
-    const hr_layout *layout = &matrix->layout;
-    tile t = {.at = matrix->plane[HR_CODES],
-              .stride = hr_row_bytes(layout, HR_CODES),
-              .scale_stride = hr_row_bytes(layout, HR_SCALES),
-              .scale_type = layout->scale_type};
-    t.scale_bytes = t.scale_stride / (layout->cols / hr_types[layout->type].block);
-    t.scales = matrix->plane[HR_SCALES] ? matrix->plane[HR_SCALES] : t.at;
-    t.biases = matrix->plane[HR_BIASES] ? matrix->plane[HR_BIASES] : t.scales;
-    return t;
+/* ---- Factors in planes of their own, as MLX has them --------------------------------------- */
+
+INLINE vf factor_from(quad q, size_t index, size_t bytes, hr_type type) {
+    vu word = q.v[index * bytes / 4] >> (index * bytes % 4 * 8);
+    if (bytes == 1) return power_of_two(word);
+    if (bytes == 2) return type == HR_F16 ? low_half_to_float(word) : (vf)(word << 16);
+    return (vf)word;
 }
 
-static tile tile_at(const comb *c, size_t row) {
-    tile t = c->top;
-    t.at += row * t.stride;
-    t.scales += row * t.scale_stride;
-    t.biases += row * t.scale_stride;
-    t.stride *= c->spacing;
-    t.scale_stride *= c->spacing;
-    return t;
+/* Writes every other vector from `out` on, and may round the count up to a multiple of 16. */
+INLINE void read_plane(const uint8_t *at, size_t stride, size_t count, size_t bytes, hr_type type,
+                       vf *out) {
+    for (size_t done = 0; done < count; done += 16 / bytes, at += 16) {
+        quad q = load_columns(at, stride);
+        UNROLL
+        for (size_t i = 0; i < 16 / bytes; i++, out += 2)
+            *out = factor_from(q, i, bytes, type);
+        UNROLL
+        for (size_t lane = 0; lane < LANES / 4; lane++) /* four quads make a cache line */
+            prefetch(at + (done * bytes / 16 % 4 * LANES / 4 + lane) * stride + PREFETCH_LEAD / 2);
+    }
 }
 
-/* From a comb to the one after it. */
-static size_t next_rows(const comb *c, size_t height) {
-    return c->spacing > 1 ? 1 : height;
+static void read_factors(const comb *c, size_t row, size_t block, size_t count, factors *out) {
+    const hr_matrix *matrix = c->job->matrix;
+    size_t bytes = c->factor_stride / c->blocks, stride = c->factor_stride * c->spacing;
+    for (hr_plane p = HR_SCALES; p < hr_types[matrix->layout.type].planes; p++) {
+        const uint8_t *at = matrix->plane[p] + row * c->factor_stride + block * bytes;
+        vf *to = p == HR_SCALES ? &out->d : &out->m;
+        if (bytes == 1)
+            read_plane(at, stride, count, 1, HR_F32, to);
+        else if (bytes == 4)
+            read_plane(at, stride, count, 4, HR_F32, to);
+        else if (matrix->layout.scale_type == HR_F16)
+            read_plane(at, stride, count, 2, HR_F16, to);
+        else
+            read_plane(at, stride, count, 2, HR_BF16, to);
+    }
+}
+
+/* ---- Tiles and panels ---------------------------------------------------------------------- */
+
+/* The tile of `count` blocks from `block` on. `room` holds SPAN. */
+INLINE tile tile_at(const comb *c, size_t row, size_t block, size_t count, factors *room) {
+    if (c->factor_stride) read_factors(c, row, block, count, room);
+    const uint8_t *at =
+        c->job->matrix->plane[HR_CODES] + row * c->stride + block * (size_t)c->code->f.bytes;
+    return (tile){at, c->stride * c->spacing, room};
 }
 
 static float *result_at(const hr_product *job, size_t input, size_t row) {
@@ -55,46 +80,64 @@ INLINE void scatter(const comb *c, size_t input, const vf *totals, size_t count)
         *out = totals[i / LANES][i % LANES];
 }
 
+INLINE vf dot(const comb *c, size_t row, size_t input) {
+    vf total = {0};
+    for (size_t block = 0; block < c->blocks; block += SPAN) {
+        factors room[SPAN];
+        size_t count = HR_MIN(c->blocks - block, SPAN);
+        tile t = tile_at(c, row, block, count, room);
+        total = c->code->dot(&t, count, c->job->inputs[input] + block * c->record_bytes, total);
+    }
+    return total;
+}
+
 static void by_tile(const comb *c) {
-    tile t = tile_at(c, c->row);
     for (size_t i = 0; i < c->job->input_count; i++) {
-        vf totals = c->code->dot(&t, c->blocks, c->job->inputs[i]);
+        vf totals = dot(c, c->row, i);
         scatter(c, i, &totals, LANES);
+    }
+}
+
+static void fill_panel(const comb *c, size_t first_block, panel_job *work, vi *panel) {
+    format f = c->code->f;
+    factors room[PANEL_TILES][SPAN];
+    tile tiles[PANEL_TILES];
+    for (size_t t = 0; t < PANEL_TILES; t++)
+        tiles[t] = tile_at(c, c->row + t * LANES * c->spacing, first_block, work->blocks, room[t]);
+    for (size_t b = 0; b < work->blocks; b++) {
+        run_ahead(&work->ahead);
+        for (size_t t = 0; t < PANEL_TILES; t++, panel += block_vectors(f)) {
+            c->code->unpack(&tiles[t], panel);
+            next_block(f, &tiles[t]);
+        }
     }
 }
 
 static void by_panel(const comb *c) {
     const hr_product *job = c->job;
     format f = c->code->f;
-    size_t vectors = (size_t)block_vectors(f),
-           record_bytes = hr_record_head((size_t)f.block) + (size_t)f.block;
-    size_t panel_blocks =
-        hr_div_up(c->blocks, hr_div_up(c->blocks, PANEL_VECTORS / PANEL_TILES / vectors));
+    size_t most = HR_MIN(PANEL_VECTORS / PANEL_TILES / (size_t)block_vectors(f), SPAN);
+    if (c->spacing > 1) most = HR_MIN(most, STREAM_COLUMNS / (size_t)f.block);
+    size_t panel_blocks = hr_div_up(c->blocks, hr_div_up(c->blocks, most));
     vi panel[PANEL_VECTORS];
     vf totals[HR_PRODUCT_INPUTS][PANEL_TILES];
     memset(totals, 0, job->input_count * sizeof *totals);
-    tile tiles[PANEL_TILES];
-    for (size_t t = 0; t < PANEL_TILES; t++)
-        tiles[t] = tile_at(c, c->row + t * LANES * c->spacing);
 
-    /* The unpacking and each sweep over the panel prefetch an equal share of the next. */
+    /* The unpacking and each sweep over the panel prefetch an equal share of what comes next. */
     size_t sweeps = 1 + hr_div_up(job->input_count, PANEL_INPUTS);
-    panel_job work = {.panel = panel,
-                      .inputs = job->inputs,
-                      .input_count = job->input_count,
-                      .totals = totals,
-                      .ahead = {tiles->at + next_rows(c, PANEL_ROWS) * c->top.stride, tiles->stride,
-                                hr_div_up((size_t)f.bytes, sweeps), 0, 0}};
+    size_t lead = c->spacing > 1 ? PREFETCH_LEAD + panel_blocks * (size_t)f.bytes / 2
+                                 : PANEL_ROWS * c->stride;
+    const uint8_t *rows = job->matrix->plane[HR_CODES] + c->row * c->stride;
+    panel_job work = {
+        .panel = panel,
+        .inputs = job->inputs,
+        .input_count = job->input_count,
+        .totals = totals,
+        .ahead = {rows + lead, c->stride * c->spacing, hr_div_up((size_t)f.bytes, sweeps), 0, 0}};
     for (size_t done = 0; done < c->blocks; done += work.blocks) {
         work.blocks = HR_MIN(c->blocks - done, panel_blocks);
-        work.offset = done * record_bytes;
-        for (size_t b = 0; b < work.blocks; b++) {
-            run_ahead(&work.ahead);
-            for (size_t t = 0; t < PANEL_TILES; t++) {
-                c->code->unpack(&tiles[t], panel + (b * PANEL_TILES + t) * vectors);
-                next_block(f, &tiles[t]);
-            }
-        }
+        work.offset = done * c->record_bytes;
+        fill_panel(c, done, &work, panel);
         c->code->multiply(&work);
     }
     for (size_t i = 0; i < job->input_count; i++) {
@@ -105,26 +148,15 @@ static void by_panel(const comb *c) {
     }
 }
 
-static void prefetch_scales(const comb *c, size_t height) {
-    tile next = tile_at(c, c->row + next_rows(c, height));
-    for (size_t at = 0; at < c->top.scale_stride; at += 64)
-        for (size_t row = 0; row < height; row++) {
-            prefetch(next.scales + row * next.scale_stride + at + 63);
-            prefetch(next.biases + row * next.scale_stride + at + 63);
-        }
-}
-
 /* Covers the rows from c->row with combs of `height` teeth, until fewer are left. */
 static void walk(comb *c, size_t height, void (*multiply)(const comb *c)) {
-    size_t end = c->job->first_row + c->job->rows, stride = c->top.stride;
+    size_t end = c->job->first_row + c->job->rows;
     for (size_t first = c->row; end - first >= height; c->row = first) {
         bool streams = c->job->input_count <= STREAMING_INPUTS;
-        c->spacing = streams ? stream_spacing(end - first, height, stride) : 1;
+        c->spacing = streams ? stream_spacing(end - first, height, c->stride) : 1;
         first += height * c->spacing;
-        for (size_t step = 0; step < c->spacing; step++, c->row++) {
-            prefetch_scales(c, height);
+        for (size_t step = 0; step < c->spacing; step++, c->row++)
             multiply(c);
-        }
     }
 }
 
@@ -135,9 +167,8 @@ static void last_rows(comb *c) {
     c->spacing = height > 1;
     for (; c->row < end; c->row += height) {
         size_t start = HR_MIN(c->row, rows - height);
-        tile t = tile_at(c, start);
         for (size_t i = 0; i < c->job->input_count; i++) {
-            vf totals = c->code->dot(&t, c->blocks, c->job->inputs[i]);
+            vf totals = dot(c, start, i);
             for (size_t row = c->row; row < HR_MIN(end, c->row + height); row++)
                 *result_at(c->job, i, row) = totals[row - start];
         }
@@ -145,8 +176,14 @@ static void last_rows(comb *c) {
 }
 
 void ISA(integer_product)(const hr_kernels *kernels, const hr_product *job) {
-    const type_code *code = kernels->type_code[job->matrix->layout.type];
-    comb c = {code, job, first_tile(job->matrix), job->matrix->layout.cols / (size_t)code->f.block,
+    const hr_layout *layout = &job->matrix->layout;
+    size_t block = hr_types[layout->type].block;
+    comb c = {.code = kernels->type_code[layout->type],
+              .job = job,
+              .blocks = layout->cols / block,
+              .record_bytes = hr_record_head(block) + block,
+              .stride = hr_row_bytes(layout, HR_CODES),
+              .factor_stride = hr_row_bytes(layout, HR_SCALES),
               .row = job->first_row};
     if (job->input_count > 1) walk(&c, PANEL_ROWS, by_panel);
     walk(&c, LANES, by_tile);

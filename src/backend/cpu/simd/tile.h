@@ -21,12 +21,22 @@ typedef struct format {
     bool has_min; /* only with a zero of 0 */
 } format;
 
-/* The next block of a tile, in each plane. */
+typedef struct factors {
+    vf d, m;
+} factors;
+
+/* The next block of a tile. */
 typedef struct tile {
-    const uint8_t *at, *scales, *biases;
-    size_t stride, scale_stride, scale_bytes;
-    hr_type scale_type;
+    const uint8_t *at;
+    size_t stride;
+    const factors *factors; /* ready made, for a type that keeps them in planes of their own */
 } tile;
+
+/* 2^(x - 128) for the low byte x. The doubled FP4 levels take up the other factor of 2. */
+INLINE vf power_of_two(vu word) {
+    vu x = word & 0xff;
+    return choose((vi)x < 2, (vf)((x + 1) << 21), (vf)((x - 1) << 23));
+}
 
 /* ---- An unpacked block: d, m, a scale for each group, a word for each two, then the codes ---- */
 
@@ -133,7 +143,15 @@ INLINE void set_mins(sink *s, int index, vu bytes) {
     s->block[pairs_at(s->f) + 2 * index + 1] = (vi)pick_bytes(bytes, 2, -1, 3, -1);
 }
 
-/* Spreads the prefetches evenly through a block: a burst would stall on the miss queue. */
+/* Blocks that share a cache line share its prefetch. */
+INLINE void prefetch_small_blocks(const sink *s, size_t block) {
+    if (s->f.bytes > 32 || block % 2) return;
+    UNROLL
+    for (size_t lane = 0; lane < LANES; lane++)
+        prefetch(s->ahead + lane * s->stride);
+}
+
+/* Spreads the prefetches evenly through a larger block: a burst would stall on the miss queue. */
 INLINE void prefetch_share(sink *s) {
     int lines = LANES * ((s->f.bytes + 63) / 64), units = s->f.block / 16;
     int from = lines * s->units_done / units, to = lines * ++s->units_done / units;
@@ -160,7 +178,7 @@ INLINE void put(sink *s, int unit, quad codes) {
         s->sum = add_chain(f, s->sum, part, s->block, word);
         KEEP(s->sum);
     }
-    if (s->multiplies) prefetch_share(s);
+    if (s->multiplies && f.bytes > 32) prefetch_share(s);
 }
 
 /* ---- A panel times a few inputs ------------------------------------------------------------ */
@@ -268,7 +286,7 @@ INLINE void multiply_panel(format f, panel_job *job) {
 
 typedef struct type_code {
     format f;
-    vf (*dot)(const tile *first, size_t blocks, const uint8_t *record);
+    vf (*dot)(const tile *first, size_t blocks, const uint8_t *record, vf total);
     void (*unpack)(const tile *first, vi *block);
     void (*multiply)(panel_job *job);
 } type_code;
@@ -282,18 +300,17 @@ INLINE void install(hr_kernels *kernels, hr_type type, const type_code *code) {
 
 INLINE void next_block(format f, tile *t) {
     t->at += f.bytes;
-    t->scales += t->scale_bytes;
-    t->biases += t->scale_bytes;
+    t->factors++;
 }
 
 /* Defines the type_code `name` from an unpacker, unpack(sink *, const tile *), and a format. */
 #define INTEGER_PRODUCT(name, unpack, ...)                                                         \
-    static vf name##_dot(const tile *first, size_t blocks, const uint8_t *record) {                \
+    static vf name##_dot(const tile *first, size_t blocks, const uint8_t *record, vf total) {      \
         const format f = {__VA_ARGS__};                                                            \
-        vf total = {0};                                                                            \
         for (tile t = *first; blocks--; next_block(f, &t)) {                                       \
             vi head[MOST_HEAD];                                                                    \
             sink s = {f, head, true, record, .ahead = t.at + PREFETCH_LEAD, .stride = t.stride};   \
+            prefetch_small_blocks(&s, blocks);                                                     \
             unpack(&s, &t);                                                                        \
             total = add_block(f, total, s.sum, head, record);                                      \
             record = record_values(f, record) + f.block;                                           \

@@ -72,12 +72,6 @@ INLINE quad look_up(vu table, quad indices) {
     return QUAD(i, shuffle_bytes(table, indices.v[i]));
 }
 
-/* 2^(x - 128) for the low byte x. The doubled FP4 levels take up the other factor of 2. */
-INLINE vf power_of_two(vu word) {
-    vu x = word & 0xff;
-    return choose((vi)x < 2, (vf)((x + 1) << 21), (vf)((x - 1) << 23));
-}
-
 enum { FP4_ZERO = 12 };
 
 /* One word of 2-bit codes is a unit, for an input with an interleave of 4. */
