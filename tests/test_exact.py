@@ -91,7 +91,7 @@ def test_across_pages_of_keys_and_values(headrace, make_model, tmp_path):
 
 
 def test_each_instruction_set_is_exact_in_itself(headrace, make_model, tmp_path, isa):
-    model = make_model("--experts", 9, "--expert-type", "IQ2_XS")
-    runs = Runs(headrace, model, tmp_path, prompt=7, steps=2)
+    model = make_model("--expert-type", "IQ2_XS")
+    runs = Runs(headrace, model, tmp_path, prompt=40, steps=4)
     roomy, _ = runs("--isa", isa, "--mem", "1G", "--threads", 1)
-    assert runs.squeezed("--isa", isa, "--threads", 3, "--batch", 5) == (roomy, True)
+    assert runs.squeezed("--isa", isa, "--threads", 3, "--batch", 5, "--ctx", 64) == (roomy, True)
