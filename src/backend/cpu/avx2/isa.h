@@ -106,19 +106,8 @@ INLINE quad load_columns(const uint8_t *p, size_t stride) {
                    (vu)_mm256_unpacklo_epi64(c, d), (vu)_mm256_unpackhi_epi64(c, d)}};
 }
 
-/* By plain loads: the gather instruction is slower on Zen, and far slower on patched Skylakes. */
 INLINE vu gather(const uint32_t *table, vu index) {
-    uint32_t at[LANES];
-    store(at, (vf)index);
-    __asm__("" : "+m"(at));
-#define ENTRY(i) _mm256_set1_epi32((int)table[at[i]])
-    __m256i a = _mm256_blend_epi32(ENTRY(0), ENTRY(1), 0x02),
-            b = _mm256_blend_epi32(ENTRY(2), ENTRY(3), 0x08);
-    __m256i c = _mm256_blend_epi32(ENTRY(4), ENTRY(5), 0x20),
-            d = _mm256_blend_epi32(ENTRY(6), ENTRY(7), 0x80);
-#undef ENTRY
-    return (vu)_mm256_blend_epi32(_mm256_blend_epi32(a, b, 0x0c), _mm256_blend_epi32(c, d, 0xc0),
-                                  0xf0);
+    return (vu)_mm256_i32gather_epi32((const int *)table, (__m256i)index, sizeof *table);
 }
 
 INLINE bytes16 pack16(const vi *v) {

@@ -28,13 +28,13 @@ INLINE void set_odd_scales(sink *s, int index, vu pair) {
 
 /* Values 32b and the next 31, from four entries of eight and a word of signs. */
 INLINE void put_iq2(sink *s, int b, const uint32_t *grid, quad indices, vu signs) {
-    /* A set sign adds 255 to an index that starts 1 too high. */
-    static const int8_t levels[16] = {-8, 8, -25, 25, -43, 43};
+    static const int8_t levels[16] = {8, -8, 25, -25, 43, -43};
     UNROLL
     for (int half = 0; half < 2; half++) {
         vu entries[2] = {gather(grid, indices.v[half ? 2 : 0]),
                          gather(grid, indices.v[half ? 3 : 1])};
-        quad at = QUAD(i, (vu)((vu8)bits(2 * entries[i / 2] + 0x11 * EACH_BYTE, i % 2 * 4, 4, 0) +
+        /* Taking away a mask adds 1. */
+        quad at = QUAD(i, (vu)((vu8)bits(entries[i / 2], i % 2 * 4, 2, 1) -
                                (vu8)bits_to_masks(signs, 4 * half + i)));
         put(s, 2 * b + half, look_up(level_table(levels, IQ2_ZERO), at));
     }
