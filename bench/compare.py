@@ -45,6 +45,14 @@ def interleave(engines: Engines, runs: int) -> dict[str, Rates]:
     }
 
 
+def race(args: argparse.Namespace, engines: Engines, *options: object) -> tuple[Any, Any]:
+    """Runs the turns, then measures the machine; the best of three, since a limit is a peak."""
+    medians = interleave(engines, args.runs)
+    plans = [headrace(args, "inspect", *options) for _ in range(3)]
+    best = {key: max(plan[key] for plan in plans) for key in ("ram_bytes_s", "disk_bytes_s")}
+    return medians, plans[0] | best
+
+
 def print_table(medians: dict[str, Rates]) -> None:
     print("\n| Engine | Stage | Tokens a second | headrace's ratio |\n|---|---|---|---|")
     for stage, ours in medians[OURS].items():
@@ -96,8 +104,7 @@ def resident(args: argparse.Namespace) -> None:
             work = "-p", 0, "-n", 0, "-gp", f"{args.depth},{args.gen}"
         flags = *work, "-fa", 1, "-rtr", 1
         engines["ik_llama.cpp -rtr 1"] = partial(peer_bench, args, args.ik_bench, *flags)
-    plan = headrace(args, "inspect")
-    medians = interleave(engines, args.runs)
+    medians, plan = race(args, engines)
     print_machine(args, plan)
     print(f"Prefill of {prompt} tokens, decode of {args.gen}, depth {args.depth}")
     print_table(medians)
@@ -148,8 +155,7 @@ def streaming(args: argparse.Namespace) -> None:
     engines: Engines = {OURS: method.ours}
     if args.llama_completion:
         engines["llama.cpp"] = method.theirs
-    plan = headrace(args, "inspect", "--mem", args.mem)
-    medians = interleave(engines, args.runs)
+    medians, plan = race(args, engines, "--mem", args.mem)
     print_machine(args, plan)
     print(f"{args.leave:g} GiB available, --mem {args.mem}, decode of {args.gen} tokens")
     print_table(medians)
