@@ -1,5 +1,6 @@
 /* Sessions through the public API: whatever way tokens get in, the logits have the same bits. */
 #include <string.h>
+#include <sys/mman.h>
 
 #include "faulty_pread.h"
 #include "headrace.h"
@@ -188,6 +189,24 @@ static void no_option_is_silently_lost(void **state) {
     assert_int_equal(err.status, HR_ERROR_UNSUPPORTED);
 }
 
+static void an_automatic_budget_shrinks_with_free_memory(void **state) {
+    const size_t ballast = (size_t)1 << 30;
+    rig r;
+    open_rig(&r, *state);
+    if (r.info.budget < 4 * ballast) {
+        hr_model_close(r.model);
+        skip();
+    }
+    int held = memfd_create("ballast", 0); /* as if another program's: it is not in our RSS */
+    assert_int_equal(posix_fallocate(held, 0, (off_t)ballast), 0);
+    uint64_t planned = r.info.budget;
+    assert_ok(hr_model_load(r.model, &r.err), r.err);
+    close(held);
+    hr_model_get_info(r.model, &r.info);
+    assert_true(r.info.budget < planned - ballast / 4);
+    hr_model_close(r.model);
+}
+
 static void an_older_callers_structs_are_respected(void **state) {
     struct {
         size_t size;
@@ -202,7 +221,9 @@ static void an_older_callers_structs_are_respected(void **state) {
 int main(void) {
     char *models[] = {FIXTURES "/models/qwen3_5_moe/model.gguf",
                       FIXTURES "/models/q4_k_m/model.gguf", FIXTURES "/models/granitemoe/hf"};
-    int failed = 0;
+    const struct CMUnitTest once[] = {
+        cmocka_unit_test_prestate(an_automatic_budget_shrinks_with_free_memory, models[0])};
+    int failed = cmocka_run_group_tests(once, NULL, NULL);
     for (size_t i = 0; i < sizeof models / sizeof *models; i++) {
         const struct CMUnitTest tests[] = {
             cmocka_unit_test_prestate(sessions_share_passes, models[i]),
