@@ -1,10 +1,8 @@
-/* Walks a product's rows and columns in tiles and panels. The part that is the same for all types.
- */
+/* Walks a product in tiles and panels: the part that is the same for all types. */
 #include "backend/cpu/simd/tile.h"
 
 enum {
-    PANEL_VECTORS =
-        (24 << 10) / sizeof(vi), /* leaves some of the first-level cache to the inputs */
+    PANEL_VECTORS = (24 << 10) / sizeof(vi), /* most of the first-level cache */
     STREAMING_INPUTS = 8, /* with more, arithmetic sets the pace, and adjacent rows store faster */
     STREAM_COLUMNS = 512, /* of a panel, with fewer: reading in small sips keeps RAM busy */
     SPAN = 64,            /* most blocks whose factors are ready at once */

@@ -97,7 +97,7 @@ INLINE void prefetch(const void *p) {
  * would put every stream in the same sets of the cache. */
 INLINE size_t stream_spacing(size_t rows, size_t height, size_t stride) {
     size_t spacing = rows / height;
-    bool collides = spacing * stride % 2048 == 0 && stride % 2048 != 0;
+    bool collides = spacing * stride % 2048 == 0 && spacing % 2 == 0;
     return collides && spacing > 2 ? spacing - 1 : spacing;
 }
 
