@@ -35,8 +35,8 @@ INLINE void read_plane(const uint8_t *at, size_t stride, size_t count, size_t by
         for (size_t i = 0; i < 16 / bytes; i++, out += 2)
             *out = factor_from(q, i, bytes, type);
         UNROLL
-        for (size_t lane = 0; lane < LANES / 4; lane++) /* four quads make a cache line */
-            prefetch(at + (done * bytes / 16 % 4 * LANES / 4 + lane) * stride + PREFETCH_LEAD / 2);
+        for (size_t lane = 0; lane < LANES; lane++)
+            if (done * bytes % 64 == 0) prefetch(at + lane * stride + PREFETCH_LEAD / 2);
     }
 }
 
