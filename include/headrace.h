@@ -6,7 +6,6 @@
  *          hr_model_options options = HR_INIT(hr_model_options);
  * Threads. Use a model and its sessions from one thread at a time. A tokenizer may be shared.
  *          A callback may read a model's info and counters, but not change it or its sessions.
-
  */
 #ifndef HEADRACE_H
 #define HEADRACE_H
@@ -166,6 +165,25 @@ typedef bool hr_logits_fn(void *user, size_t index, const float *logits);
 /* As hr_session_feed, and hands over the logits after every token. */
 HR_API bool hr_session_score(hr_session *session, const hr_token *tokens, size_t count,
                              hr_logits_fn *receive, void *user, hr_error *err);
+
+/* Chooses the token that follows `logits`. Return false if the reply ends with it. */
+typedef bool hr_pick_fn(void *user, const float *logits, hr_token *token);
+
+/* One session's part in a step of generation. */
+typedef struct hr_step {
+    size_t size;
+    hr_session *session;
+    const hr_token *tokens; /* to append: the last one picked, or a piece of a prompt */
+    size_t count;
+    hr_pick_fn *pick; /* NULL while more of the prompt is to come */
+    void *user;
+} hr_step;
+
+/* Feeds the sessions together, as hr_sessions_feed does, then has each one's next token picked.
+ * A session may draft the tokens to come and run them in the same pass; `pick` is then called again
+ * for as long as it chooses what was drafted. It sees the logits that it would see without drafts,
+ * so the reply is the same. Every picked token but the last is appended to the session. */
+HR_API bool hr_sessions_step(const hr_step steps[], size_t count, hr_error *err);
 
 /* One value a vocabulary entry, following the last token fed. Valid until the session changes.
  * NULL for a new or rewound session, until it is fed a token. */

@@ -25,7 +25,8 @@ typedef struct hr_buffer {
 typedef struct hr_run {
     hr_state *state;
     uint32_t first_row, rows;
-    uint32_t position; /* of the first row */
+    uint32_t position;        /* of the first row */
+    const hr_token *sequence; /* its tokens by position, up to the last row */
 } hr_run;
 
 typedef struct hr_batch {

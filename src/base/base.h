@@ -1,24 +1,11 @@
-/* What every room uses: errors, checked allocation and small arithmetic. */
+/* What every room uses: errors, checked allocation and the clock. */
 #ifndef HR_BASE_H
 #define HR_BASE_H
 
+#include "base/basics.h"
 #include "headrace.h"
 
-#define HR_COUNT(array) (sizeof(array) / sizeof((array)[0]))
-#define HR_MIN(a, b) ((a) < (b) ? (a) : (b))
-#define HR_MAX(a, b) ((a) > (b) ? (a) : (b))
 #define HR_PRINTF(format_at) __attribute__((format(printf, format_at, (format_at) + 1)))
-#define HR_KIB ((size_t)1 << 10)
-#define HR_MIB ((size_t)1 << 20)
-#define HR_GIB ((size_t)1 << 30)
-
-static inline size_t hr_div_up(size_t value, size_t unit) {
-    return (value + unit - 1) / unit;
-}
-
-static inline size_t hr_round_up(size_t value, size_t unit) {
-    return hr_div_up(value, unit) * unit;
-}
 
 /* Fills *err, if there is one. Control characters become '?': names come from untrusted files. */
 void hr_set_error(hr_error *err, hr_status status, const char *format, ...) HR_PRINTF(3);

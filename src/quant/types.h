@@ -6,7 +6,7 @@
 #ifndef HR_QUANT_TYPES_H
 #define HR_QUANT_TYPES_H
 
-#include "base/base.h"
+#include "base/basics.h"
 
 // clang-format off
 typedef enum hr_type {

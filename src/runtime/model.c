@@ -68,7 +68,6 @@ static void measure_needs(hr_model *model, const hr_model_options *o, uint64_t p
         .cache_least = cache.least,
         .cache_full = cache.full,
         .session = 2 * hr_loan_bytes(state->recurrent_bytes) + /* with a checkpoint */
-
                    hr_loan_bytes(model->geometry->vocabulary * sizeof(float)),
         .page = hr_loan_bytes(state->page_bytes),
         .batch_bytes = batch_bytes,

@@ -111,7 +111,8 @@ static void fill_batch(feed *f, uint32_t capacity) {
         uint32_t position = session->state.length;
         if (!rows) continue;
         f->owners[batch.run_count] = session;
-        f->runs[batch.run_count++] = (hr_run){&session->state, batch.rows, rows, position};
+        f->runs[batch.run_count++] =
+            (hr_run){&session->state, batch.rows, rows, position, session->tokens};
         for (uint32_t end = position + rows; position < end; position++, batch.rows++) {
             f->tokens[batch.rows] = session->tokens[position];
             if (wants_logits(f, session, position)) f->wanted[batch.wanted_count++] = batch.rows;
@@ -285,6 +286,25 @@ bool hr_sessions_feed(hr_session *const sessions[], const hr_token *const tokens
 
 bool hr_session_feed(hr_session *session, const hr_token *tokens, size_t count, hr_error *err) {
     return hr_sessions_feed(&session, &tokens, &count, 1, err);
+}
+
+bool hr_sessions_step(const hr_step steps[], size_t count, hr_error *err) {
+    if (!count) return true;
+    hr_session *sessions[1024];
+    const hr_token *tokens[1024];
+    size_t counts[1024];
+    if (count > HR_COUNT(counts)) return hr_fail(err, HR_ERROR_ARGUMENT, "too many sessions");
+    for (size_t i = 0; i < count; i++) {
+        sessions[i] = steps[i].session;
+        tokens[i] = steps[i].tokens;
+        counts[i] = steps[i].count;
+    }
+    if (!hr_sessions_feed(sessions, tokens, counts, count, err)) return false;
+    hr_token picked;
+    for (size_t i = 0; i < count; i++)
+        if (steps[i].pick && sessions[i]->has_logits)
+            steps[i].pick(steps[i].user, sessions[i]->logits, &picked);
+    return true;
 }
 
 bool hr_session_score(hr_session *session, const hr_token *tokens, size_t count,

@@ -1,5 +1,6 @@
 /* Chooses the instruction set at run time. */
 #include "backend/cpu/kernels.h"
+#include "base/base.h"
 
 #include <stdio.h>
 #include <strings.h>

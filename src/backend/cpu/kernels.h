@@ -144,8 +144,10 @@ static inline void hr_run_product(const hr_kernels *kernels, const hr_product *j
     kernels->product[job->matrix->layout.type](kernels, job);
 }
 
+struct hr_error;
+
 /* Fills the table for the best instruction set that this processor has, up to the one named. */
-bool hr_kernels_init(hr_kernels *kernels, const char *most, hr_error *err);
+bool hr_kernels_init(hr_kernels *kernels, const char *most, struct hr_error *err);
 
 /* The names of this build's instruction sets, oldest first; NULL past the last. */
 const char *hr_isa_name(size_t index);
