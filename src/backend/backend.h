@@ -121,6 +121,7 @@ typedef struct hr_experts {
     hr_buffer shared_gate;
     float scale;
     hr_buffer out;
+    bool overwrite; /* out starts as zeros */
 } hr_experts;
 
 struct hr_backend {

@@ -29,8 +29,9 @@ typedef struct hr_attention_shape {
 typedef struct hr_delta_shape {
     uint32_t key_heads, value_heads; /* value_heads is a multiple of key_heads */
     uint32_t key_size, value_size;
-    uint32_t conv;    /* taps of the convolution, 2 to HR_MAX_CONV */
-    bool tiled_heads; /* value head j reads key head j % key_heads, not j / their ratio */
+    uint32_t conv;     /* taps of the convolution, 2 to HR_MAX_CONV */
+    bool tiled_heads;  /* value head j reads key head j % key_heads, not j / their ratio */
+    bool sigmoid_gate; /* of the output, in place of SiLU */
 } hr_delta_shape;
 
 /* Every count that the architecture uses is at least 1, and no product of two overflows. */

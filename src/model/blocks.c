@@ -17,6 +17,10 @@ const hr_weight *hr_declare_vector(hr_builder *b, const char *name, uint32_t siz
     return hr_declare(b, name, 1, size, HR_AS_FLOATS);
 }
 
+static const hr_weight *declare_input_norm(hr_builder *b, const char *name) {
+    return b->unnormed ? NULL : hr_declare_vector(b, name, b->geometry->width);
+}
+
 static hr_input normed(hr_buffer x, const hr_weight *norm, const hr_geometry *g) {
     return (hr_input){.rows = x, .norm = norm, .epsilon = g->norm_epsilon};
 }
@@ -32,9 +36,9 @@ static void project(hr_pass *pass, hr_input input, const hr_projection *list, si
     pass->backend->project(pass, &input, list, count);
 }
 
-static void add_to_stream(hr_pass *pass, const hr_geometry *g, const hr_weight *weight,
-                          hr_input input, hr_buffer x) {
-    project(pass, input, &(hr_projection){weight, x, g->residual_scale, true}, 1);
+static void project_result(hr_pass *pass, const hr_geometry *g, const hr_weight *weight,
+                           hr_input input, hr_buffer x, const hr_buffer *out) {
+    project(pass, input, &(hr_projection){weight, out ? *out : x, g->residual_scale, !out}, 1);
 }
 
 /* ---- Attention ----------------------------------------------------------------------------- */
@@ -44,7 +48,7 @@ hr_attention_block hr_declare_attention(hr_builder *b, unsigned features) {
     uint32_t width = b->geometry->width;
     uint32_t q = shape->heads * shape->head_size, kv = shape->kv_heads * shape->head_size;
     hr_attention_block w = {.gated = features & HR_OUTPUT_GATE};
-    w.norm = hr_declare_vector(b, "attn_norm", width);
+    w.norm = declare_input_norm(b, "attn_norm");
     w.q = hr_declare_matrix(b, "attn_q", w.gated ? 2 * q : q, width);
     w.k = hr_declare_matrix(b, "attn_k", kv, width);
     w.v = hr_declare_matrix(b, "attn_v", kv, width);
@@ -57,7 +61,7 @@ hr_attention_block hr_declare_attention(hr_builder *b, unsigned features) {
 }
 
 void hr_run_attention(hr_pass *pass, const hr_geometry *g, uint32_t layer,
-                      const hr_attention_block *w, hr_buffer x) {
+                      const hr_attention_block *w, hr_buffer x, const hr_buffer *out) {
     hr_projection in[] = {into_new(pass, w->q, x), into_new(pass, w->k, x),
                           into_new(pass, w->v, x)};
     project(pass, normed(x, w->norm, g), in, HR_COUNT(in));
@@ -74,7 +78,7 @@ void hr_run_attention(hr_pass *pass, const hr_geometry *g, uint32_t layer,
                        .out = hr_pass_buffer(pass, x.rows, w->out->matrix.layout.cols)};
     hr_pass_enter(pass, HR_PHASE_ATTENTION);
     pass->backend->attend(pass, &op);
-    add_to_stream(pass, g, w->out, (hr_input){.rows = op.out}, x);
+    project_result(pass, g, w->out, (hr_input){.rows = op.out}, x, out);
 }
 
 /* ---- Gated delta net ----------------------------------------------------------------------- */
@@ -84,7 +88,7 @@ hr_delta_block hr_declare_delta(hr_builder *b) {
     uint32_t width = b->geometry->width, values = shape->value_heads * shape->value_size;
     uint32_t channels = 2 * shape->key_heads * shape->key_size + values;
     hr_delta_block w;
-    w.norm = hr_declare_vector(b, "attn_norm", width);
+    w.norm = declare_input_norm(b, "attn_norm");
     w.qkv = hr_declare_matrix(b, "attn_qkv", channels, width);
     w.z = hr_declare_matrix(b, "attn_gate", values, width);
     w.alpha = hr_declare_matrix(b, "ssm_alpha", shape->value_heads, width);
@@ -98,7 +102,7 @@ hr_delta_block hr_declare_delta(hr_builder *b) {
 }
 
 void hr_run_delta(hr_pass *pass, const hr_geometry *g, uint32_t layer, const hr_delta_block *w,
-                  hr_buffer x) {
+                  hr_buffer x, const hr_buffer *out) {
     hr_projection in[] = {into_new(pass, w->qkv, x), into_new(pass, w->z, x),
                           into_new(pass, w->alpha, x), into_new(pass, w->beta, x)};
     project(pass, normed(x, w->norm, g), in, HR_COUNT(in));
@@ -117,14 +121,14 @@ void hr_run_delta(hr_pass *pass, const hr_geometry *g, uint32_t layer, const hr_
                    .out = hr_pass_buffer(pass, x.rows, w->out->matrix.layout.cols)};
     hr_pass_enter(pass, HR_PHASE_DELTA);
     pass->backend->delta(pass, &op);
-    add_to_stream(pass, g, w->out, (hr_input){.rows = op.out}, x);
+    project_result(pass, g, w->out, (hr_input){.rows = op.out}, x, out);
 }
 
 /* ---- Feed-forward -------------------------------------------------------------------------- */
 
 hr_ffn_block hr_declare_ffn(hr_builder *b) {
     const hr_geometry *g = b->geometry;
-    hr_ffn_block w = {.norm = hr_declare_vector(b, "ffn_norm", g->width)};
+    hr_ffn_block w = {.norm = declare_input_norm(b, "ffn_norm")};
     if (g->experts) w.router = hr_declare_matrix(b, "ffn_gate_inp", g->experts, g->width);
     uint32_t hidden = g->experts ? g->shared_width : g->ffn_width;
     if (!hidden) return w;
@@ -137,14 +141,16 @@ hr_ffn_block hr_declare_ffn(hr_builder *b) {
     return w;
 }
 
-static void run_dense(hr_pass *pass, const hr_geometry *g, const hr_ffn_block *w, hr_buffer x) {
+static void run_dense(hr_pass *pass, const hr_geometry *g, const hr_ffn_block *w, hr_buffer x,
+                      const hr_buffer *out) {
     hr_projection in[] = {into_new(pass, w->part[HR_GATE], x), into_new(pass, w->part[HR_UP], x)};
     project(pass, normed(x, w->norm, g), in, HR_COUNT(in));
-    add_to_stream(pass, g, w->part[HR_DOWN], (hr_input){.rows = in[1].out, .gate = &in[0].out}, x);
+    project_result(pass, g, w->part[HR_DOWN], (hr_input){.rows = in[1].out, .gate = &in[0].out}, x,
+                   out);
 }
 
 static void run_experts(hr_pass *pass, const hr_geometry *g, uint32_t layer, const hr_ffn_block *w,
-                        hr_buffer x) {
+                        hr_buffer x, const hr_buffer *out) {
     hr_projection in[2] = {into_new(pass, w->router, x)};
     if (w->shared_gate) in[1] = into_new(pass, w->shared_gate, x);
     hr_experts op = {.layer = layer,
@@ -155,7 +161,8 @@ static void run_experts(hr_pass *pass, const hr_geometry *g, uint32_t layer, con
                      .shared = w->shared_gate ? w->part : NULL,
                      .shared_gate = in[1].out,
                      .scale = g->residual_scale,
-                     .out = x};
+                     .out = out ? *out : x,
+                     .overwrite = out};
     hr_pass_enter(pass, HR_PHASE_ROUTE);
     pass->backend->project(pass, &op.input, in, w->shared_gate ? 2 : 1);
     pass->backend->route(pass, in[0].out, g->renormalise, op.routes);
@@ -164,9 +171,9 @@ static void run_experts(hr_pass *pass, const hr_geometry *g, uint32_t layer, con
 }
 
 void hr_run_ffn(hr_pass *pass, const hr_geometry *g, uint32_t layer, const hr_ffn_block *w,
-                hr_buffer x) {
+                hr_buffer x, const hr_buffer *out) {
     if (w->router)
-        run_experts(pass, g, layer, w, x);
+        run_experts(pass, g, layer, w, x, out);
     else
-        run_dense(pass, g, w, x);
+        run_dense(pass, g, w, x, out);
 }

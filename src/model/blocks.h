@@ -1,5 +1,5 @@
-/* The blocks that families are made of. Each norms the residual stream and adds its result to it.
- */
+/* The blocks that families are made of. Each norms the residual stream `x` and adds its result to
+ * it or, if there is an `out`, writes its result there and leaves `x` alone. */
 #ifndef HR_MODEL_BLOCKS_H
 #define HR_MODEL_BLOCKS_H
 
@@ -19,7 +19,7 @@ typedef struct hr_attention_block {
 
 hr_attention_block hr_declare_attention(hr_builder *b, unsigned features);
 void hr_run_attention(hr_pass *pass, const hr_geometry *g, uint32_t layer,
-                      const hr_attention_block *w, hr_buffer x);
+                      const hr_attention_block *w, hr_buffer x, const hr_buffer *out);
 
 typedef struct hr_delta_block {
     const hr_weight *norm, *qkv, *z, *alpha, *beta, *conv, *decay, *decay_bias, *out_norm, *out;
@@ -27,7 +27,7 @@ typedef struct hr_delta_block {
 
 hr_delta_block hr_declare_delta(hr_builder *b);
 void hr_run_delta(hr_pass *pass, const hr_geometry *g, uint32_t layer, const hr_delta_block *w,
-                  hr_buffer x);
+                  hr_buffer x, const hr_buffer *out);
 
 /* Dense, or routed experts with or without a shared one, as the geometry says. */
 typedef struct hr_ffn_block {
@@ -37,6 +37,6 @@ typedef struct hr_ffn_block {
 
 hr_ffn_block hr_declare_ffn(hr_builder *b);
 void hr_run_ffn(hr_pass *pass, const hr_geometry *g, uint32_t layer, const hr_ffn_block *w,
-                hr_buffer x);
+                hr_buffer x, const hr_buffer *out);
 
 #endif

@@ -8,8 +8,10 @@
 typedef struct hr_builder {
     const hr_catalogue *catalogue;
     const hr_geometry *geometry;
-    hr_weights *weights;
+    hr_store *store;
+    hr_weights *weights; /* the list of the store's that declarations join */
     int layer;
+    bool unnormed; /* blocks take their input as it is, and have no norm for it */
     hr_error error;
 } hr_builder;
 
@@ -23,6 +25,14 @@ typedef struct hr_family {
                 hr_buffer x);
     void (*feed)(hr_pass *pass, const hr_geometry *g, uint32_t index, const void *layer,
                  hr_buffer x);
+
+    /* The rest is optional: stages of the family's own before and after the layers. */
+    size_t ends_bytes;
+    void (*declare_ends)(hr_builder *builder, void *ends);
+    /* Makes the residual stream, of any width, from the embedding's rows. */
+    hr_buffer (*enter)(hr_pass *pass, const hr_geometry *g, const void *ends, hr_buffer embedded);
+    /* Makes the head's input from some rows of the stream, in place of the output norm. */
+    hr_buffer (*leave)(hr_pass *pass, const hr_geometry *g, const void *ends, hr_buffer x);
 } hr_family;
 
 extern const hr_family hr_llama_family, hr_qwen3_family, hr_qwen35_family;

@@ -20,12 +20,14 @@ static void declare_qwen3(hr_builder *b, void *weights) {
 }
 
 static void mix(hr_pass *pass, const hr_geometry *g, uint32_t index, const void *w, hr_buffer x) {
-    hr_run_attention(pass, g, index, &((const layer *)w)->attention, x);
+    hr_run_attention(pass, g, index, &((const layer *)w)->attention, x, NULL);
 }
 
 static void feed(hr_pass *pass, const hr_geometry *g, uint32_t index, const void *w, hr_buffer x) {
-    hr_run_ffn(pass, g, index, &((const layer *)w)->ffn, x);
+    hr_run_ffn(pass, g, index, &((const layer *)w)->ffn, x, NULL);
 }
 
-const hr_family hr_llama_family = {sizeof(layer), declare_llama, mix, feed};
-const hr_family hr_qwen3_family = {sizeof(layer), declare_qwen3, mix, feed};
+const hr_family hr_llama_family = {
+    .layer_bytes = sizeof(layer), .declare = declare_llama, .mix = mix, .feed = feed};
+const hr_family hr_qwen3_family = {
+    .layer_bytes = sizeof(layer), .declare = declare_qwen3, .mix = mix, .feed = feed};

@@ -29,13 +29,18 @@ bool hr_network_build(hr_network *network, const hr_catalogue *catalogue, hr_sto
     if (!network->family)
         return hr_fail(err, HR_ERROR_UNSUPPORTED, "this build cannot run %s models",
                        g->architecture);
-    if (!(network->layers = hr_alloc(g->layers, network->family->layer_bytes, err))) return false;
+    const hr_family *family = network->family;
+    if (!(network->layers = hr_alloc(g->layers, family->layer_bytes, err)) ||
+        (family->ends_bytes && !(network->ends = hr_alloc(1, family->ends_bytes, err))))
+        return false;
 
-    hr_builder b = {.catalogue = catalogue, .geometry = g, .weights = &store->weights};
+    hr_builder b = {
+        .catalogue = catalogue, .geometry = g, .store = store, .weights = &store->weights};
     for (b.layer = 0; b.layer < (int)g->layers; b.layer++)
-        network->family->declare(&b, layer_at(network, (size_t)b.layer));
+        family->declare(&b, layer_at(network, (size_t)b.layer));
     b.layer = HR_NO_LAYER;
-    network->norm = hr_declare_vector(&b, "output_norm", g->width);
+    if (family->declare_ends) family->declare_ends(&b, network->ends);
+    if (!family->leave) network->norm = hr_declare_vector(&b, "output_norm", g->width);
     if (!g->tied_head) {
         network->head = hr_declare_matrix(&b, "output", g->vocabulary, g->width);
         b.weights = &store->tables;
@@ -48,6 +53,7 @@ bool hr_network_build(hr_network *network, const hr_catalogue *catalogue, hr_sto
 
 void hr_network_free(hr_network *network) {
     free(network->layers);
+    free(network->ends);
 }
 
 static void finish_layer(hr_pass *pass, uint32_t index, hr_buffer x) {
@@ -62,6 +68,7 @@ hr_buffer hr_network_trunk(const hr_network *network, hr_pass *pass) {
     hr_buffer x = hr_pass_buffer(pass, pass->batch.rows, g->width);
     hr_pass_enter(pass, HR_PHASE_EMBED);
     pass->backend->embed(pass, network->embedding, g->embedding_scale, x);
+    if (network->family->enter) x = network->family->enter(pass, g, network->ends, x);
 
     size_t mark = pass->used;
     for (uint32_t i = 0; i < g->layers; i++) {
@@ -80,6 +87,7 @@ hr_buffer hr_network_trunk(const hr_network *network, hr_pass *pass) {
 
 hr_buffer hr_network_head(const hr_network *network, hr_pass *pass, hr_buffer hidden) {
     const hr_geometry *g = network->geometry;
+    if (network->family->leave) hidden = network->family->leave(pass, g, network->ends, hidden);
     hr_input input = {.rows = hidden, .norm = network->norm, .epsilon = g->norm_epsilon};
     hr_projection logits = {.weight = network->head,
                             .out = hr_pass_buffer(pass, hidden.rows, g->vocabulary),

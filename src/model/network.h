@@ -8,6 +8,7 @@ typedef struct hr_network {
     const hr_geometry *geometry;
     const hr_family *family;
     uint8_t *layers;
+    void *ends;
     const hr_weight *embedding, *norm, *head;
 } hr_network;
 

@@ -21,13 +21,14 @@ static void declare(hr_builder *b, void *weights) {
 
 static void mix(hr_pass *pass, const hr_geometry *g, uint32_t index, const void *w, hr_buffer x) {
     if (g->mixer[index] == HR_MIXER_DELTA)
-        hr_run_delta(pass, g, index, &((const layer *)w)->delta, x);
+        hr_run_delta(pass, g, index, &((const layer *)w)->delta, x, NULL);
     else
-        hr_run_attention(pass, g, index, &((const layer *)w)->attention, x);
+        hr_run_attention(pass, g, index, &((const layer *)w)->attention, x, NULL);
 }
 
 static void feed(hr_pass *pass, const hr_geometry *g, uint32_t index, const void *w, hr_buffer x) {
-    hr_run_ffn(pass, g, index, &((const layer *)w)->ffn, x);
+    hr_run_ffn(pass, g, index, &((const layer *)w)->ffn, x, NULL);
 }
 
-const hr_family hr_qwen35_family = {sizeof(layer), declare, mix, feed};
+const hr_family hr_qwen35_family = {
+    .layer_bytes = sizeof(layer), .declare = declare, .mix = mix, .feed = feed};

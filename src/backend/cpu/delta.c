@@ -96,8 +96,9 @@ static void step_value_head(const head_job *job, size_t head, size_t row, size_t
         float *o = v + t * width;
         kernels->scale(o, o, hr_inverse_rms(job->cpu, o, size, op->epsilon), hr_floats(op->norm),
                        size);
-        kernels->silu_gate(hr_row(op->out, batch_row + t) + head * size,
-                           hr_row(op->z, batch_row + t) + head * size, o, size);
+        (op->shape->sigmoid_gate ? kernels->sigmoid_gate : kernels->silu_gate)(
+            hr_row(op->out, batch_row + t) + head * size,
+            hr_row(op->z, batch_row + t) + head * size, o, size);
     }
 }
 

@@ -191,6 +191,9 @@ static void sum_piece(const void *argument, uint32_t piece) {
     const hr_experts *op = job->op;
     size_t pieces = hr_div_up(op->out.width, SUM_COLUMNS), routes = op->routes.ids.width;
     size_t row = piece / pieces, at = piece % pieces * SUM_COLUMNS;
+    if (op->overwrite)
+        memset(hr_row(op->out, row) + at, 0,
+               HR_MIN(op->out.width - at, SUM_COLUMNS) * sizeof(float));
     for (size_t i = 0; i < routes + (op->shared != NULL); i++) {
         size_t result = i < routes ? job->sorted_as[row * routes + i] : op->out.rows * routes + row;
         float weight = i < routes ? hr_row(op->routes.weights, row)[i]
