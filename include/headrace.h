@@ -56,6 +56,7 @@ typedef struct hr_error {
 typedef enum hr_stage {
     HR_STAGE_LOAD,   /* counts bytes */
     HR_STAGE_PROMPT, /* counts tokens, of a call that feeds more than one */
+    HR_STAGE_WRITE,  /* counts bytes of a file being made */
 } hr_stage;
 
 /* Called often during long work, last with done == total. Return false to cancel the work. */

@@ -10,4 +10,4 @@ target_link_libraries(headrace_commands PUBLIC PkgConfig::cli_packages m)
 
 add_executable(headrace_cli)
 set_target_properties(headrace_cli PROPERTIES OUTPUT_NAME headrace)
-target_link_libraries(headrace_cli PRIVATE headrace_commands hr_runtime)
+target_link_libraries(headrace_cli PRIVATE headrace_commands hr_shrink)

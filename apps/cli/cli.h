@@ -27,6 +27,9 @@ typedef struct hr_settings {
         uint32_t prefill;
     } eval;
 
+    const char *output;
+    bool force;
+
     bool stats, json, help;
 } hr_settings;
 
@@ -34,6 +37,17 @@ typedef bool hr_command_fn(const hr_settings *settings, hr_error *err);
 hr_command_fn hr_cli_run, hr_cli_inspect, hr_cli_bench, hr_cli_eval, hr_cli_tokenize, hr_cli_pull;
 
 enum { RUN = 1, INSPECT = 2, BENCH = 4, EVAL = 8, TOKENIZE = 16, PULL = 32 };
+
+/* Those that write a file. */
+enum {
+    QUANTIZE = 1 << 16,
+    SHRINK = 1 << 17,
+    IMATRIX = 1 << 18,
+    PRUNE = 1 << 19,
+    PROFILE = 1 << 20,
+    PACK = 1 << 21,
+    WRITING = QUANTIZE | SHRINK | IMATRIX | PRUNE | PROFILE | PACK
+};
 
 typedef struct hr_command {
     const char *name;

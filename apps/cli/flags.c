@@ -32,7 +32,11 @@ typedef struct flag {
     const char *help;
 } flag;
 
-enum { WORK = RUN | BENCH | EVAL, ENGINE = WORK | INSPECT, ALL = ENGINE | TOKENIZE | PULL };
+enum {
+    WORK = RUN | BENCH | EVAL,
+    ENGINE = WORK | INSPECT | WRITING,
+    ALL = ENGINE | TOKENIZE | PULL
+};
 
 #define AT(field) offsetof(hr_settings, field)
 #define PART(title)                                                                                \
@@ -92,6 +96,10 @@ static const flag flags[] = {
      "save the logits: float32, [ids, vocabulary]"},
     {"--logits-ref", 0, TEXT, "F.npy", AT(eval.logits_ref), EVAL, "compare with saved logits"},
     {"--reference", 0, TEXT, "MODEL", AT(eval.reference), EVAL, "compare with another model"},
+
+    PART("Output"),
+    {"--output", 'o', TEXT, "FILE", AT(output), WRITING, "the file to write"},
+    {"--force", 0, SWITCH, "", AT(force), WRITING, "replace that file if it exists"},
 
     PART("Engine"),
     {"--mem", 0, SIZE, "SIZE", AT(options.memory), ENGINE,
@@ -294,9 +302,11 @@ bool hr_flags_parse(const hr_command *command, char **arguments, hr_settings *se
             return false;
         }
     }
-    if (settings->model || settings->help) return true;
-    return fail_usage(err, "%s is missing; usage: headrace %s %s %s", command->operand,
-                      command->name, command->operand, command->synopsis);
+    if (settings->help || (settings->model && (settings->output || !(command->bit & WRITING))))
+        return true;
+    return fail_usage(err, "%s is missing; usage: headrace %s %s %s",
+                      settings->model ? "-o FILE" : command->operand, command->name,
+                      command->operand, command->synopsis);
 }
 
 void hr_flags_print_help(const hr_command *command) {

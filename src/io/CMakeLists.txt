@@ -1,4 +1,4 @@
-hr_room(io SOURCES pread.c reader.c uring.c USES hr_base)
+hr_room(io SOURCES output.c pread.c reader.c uring.c USES hr_base)
 
 pkg_check_modules(uring IMPORTED_TARGET GLOBAL liburing)
 if(uring_FOUND)

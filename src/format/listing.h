@@ -1,0 +1,52 @@
+/* Any model's tensors as a GGUF file lists them: under llama.cpp's names, and in its orders. */
+#ifndef HR_FORMAT_LISTING_H
+#define HR_FORMAT_LISTING_H
+
+#include "format/catalogue.h"
+#include "format/gguf_writer.h"
+
+/* What a tensor is to those who shrink a model. */
+typedef enum hr_kind {
+    HR_KIND_PRECISE, /* norms, biases, convolutions and gates: small, and never quantised */
+    HR_KIND_ROUTER,  /* as precise, with one item for each expert */
+    HR_KIND_MATRIX,
+    HR_KIND_EXPERTS,   /* one matrix for each expert */
+    HR_KIND_EMBEDDING, /* read a row at a time */
+    HR_KIND_HEAD,      /* the output matrix, or an embedding that serves as one */
+} hr_kind;
+
+/* How a folder's rows or columns differ in order from a GGUF's. From `first` on, each stretch of
+ * outer * inner runs is a folder's [outer][inner] array of runs, and a GGUF's [inner][outer]. */
+typedef struct hr_order {
+    uint32_t first, outer, inner, run; /* all 0 where the orders are the same */
+} hr_order;
+
+/* Where the folder has what a GGUF has at `index`. */
+static inline uint32_t hr_order_source(hr_order order, uint32_t index) {
+    if (!order.run || index < order.first) return index;
+    uint32_t at = (index - order.first) % (order.outer * order.inner * order.run);
+    uint32_t run = at / order.run;
+    return index - at + (run % order.outer * order.inner + run / order.outer) * order.run +
+           at % order.run;
+}
+
+/* A tensor is `items` matrices of rows x cols. */
+typedef struct hr_listed {
+    char name[HR_MAX_NAME + 1]; /* "blk.3.ffn_down_exps.weight" */
+    char stem[HR_MAX_NAME + 1]; /* "ffn_down_exps" */
+    int layer;                  /* or HR_NO_LAYER; those of a draft head follow the trunk's */
+    hr_kind kind;
+    uint32_t items, rows, cols; /* items is the number of experts, or 1 */
+    hr_shape shape;             /* as the GGUF's header gives it */
+    hr_tensor first;            /* the first item, as it is stored */
+    hr_order row_order, col_order;
+    const char *catalogue_name; /* by which a folder's other items are found */
+    float *computed;            /* the values of a tensor that no file holds */
+} hr_listed;
+
+typedef struct hr_listing {
+    hr_listed *tensors;
+    size_t count, capacity;
+} hr_listing;
+
+#endif

@@ -1,0 +1,1 @@
+hr_room(shrink SOURCES rewrite.c USES hr_runtime)
