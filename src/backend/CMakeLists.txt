@@ -1,5 +1,5 @@
 hr_room(backend
-  SOURCES pass.c state.c cpu/attention.c cpu/cpu.c cpu/delta.c cpu/experts.c cpu/kernels.c
+  SOURCES pass.c tap.c state.c cpu/attention.c cpu/cpu.c cpu/delta.c cpu/experts.c cpu/kernels.c
           cpu/product.c cpu/scalar.c
   USES hr_store)
 

@@ -11,6 +11,7 @@
 #define HR_BACKEND_BACKEND_H
 
 #include "backend/state.h"
+#include "backend/tap.h"
 #include "store/store.h"
 
 typedef struct hr_backend hr_backend;
@@ -127,6 +128,7 @@ typedef struct hr_experts {
 struct hr_backend {
     const char *device, *isa;
     hr_state_layout state;
+    const hr_tap *tap; /* or NULL; it changes the workspace that a pass needs */
     void (*destroy)(hr_backend *backend);
 
     /* Zeroed device memory, inside the device's budget. Not during a pass. */

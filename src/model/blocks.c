@@ -1,12 +1,18 @@
 #include "model/blocks.h"
 
+#include <stdio.h>
+
 const hr_weight *hr_declare(hr_builder *b, const char *name, uint32_t rows, uint32_t cols,
                             hr_weight_use use) {
     hr_tensor tensor;
     if (b->error.status != HR_OK ||
         !hr_catalogue_tensor(b->catalogue, b->layer, name, rows, cols, &tensor, &b->error))
         return NULL;
-    return hr_weights_add(b->weights, &tensor, use, &b->error);
+    hr_weight *weight = hr_weights_add(b->weights, &tensor, use, &b->error);
+    if (!weight) return NULL;
+    snprintf(weight->name, sizeof weight->name, "%s", name);
+    weight->layer = b->layer;
+    return weight;
 }
 
 const hr_weight *hr_declare_matrix(hr_builder *b, const char *name, uint32_t rows, uint32_t cols) {

@@ -37,8 +37,8 @@ static size_t decoded_span(const hr_weight *weight) {
     return hr_round_up(((size_t)layout->rows + 1) * layout->cols * sizeof(float), HR_SECTOR);
 }
 
-const hr_weight *hr_weights_add(hr_weights *weights, const hr_tensor *tensor, hr_weight_use use,
-                                hr_error *err) {
+hr_weight *hr_weights_add(hr_weights *weights, const hr_tensor *tensor, hr_weight_use use,
+                          hr_error *err) {
     hr_weight *weight = hr_alloc(1, sizeof *weight, err);
     if (!weight) return NULL;
     *weight = (hr_weight){.matrix.layout = tensor->layout, .tensor = *tensor, .use = use};

@@ -19,6 +19,8 @@ typedef struct hr_weight {
     hr_matrix matrix; /* the planes are NULL until loaded */
     hr_tensor tensor;
     hr_weight_use use;
+    char name[48]; /* as its family declared it, for taps */
+    int layer;
     struct hr_weight *next;
 } hr_weight;
 
@@ -42,8 +44,8 @@ static inline const float *hr_floats(const hr_weight *weight) {
     return (const float *)weight->matrix.plane[HR_CODES];
 }
 
-const hr_weight *hr_weights_add(hr_weights *weights, const hr_tensor *tensor, hr_weight_use use,
-                                hr_error *err);
+hr_weight *hr_weights_add(hr_weights *weights, const hr_tensor *tensor, hr_weight_use use,
+                          hr_error *err);
 
 /* What the meter will count. */
 uint64_t hr_weights_file_bytes(const hr_weights *weights);

@@ -56,13 +56,24 @@ typedef struct hr_operand {
 
 /* The forms of one input; mostly there is one. */
 typedef struct hr_operands {
-    hr_operand list[HR_MAX_PROJECTIONS];
+    hr_operand list[HR_MAX_PROJECTIONS + 1]; /* and floats for a tap */
     size_t count;
 } hr_operands;
 
 /* The operand that suits a matrix. If there is none yet, takes room for `rows` from the pass. */
 const hr_operand *hr_operand_for(hr_pass *pass, hr_operands *operands, const hr_layout *layout,
                                  size_t rows);
+
+/* The operand that a tap reads, or NULL if the back end has no tap. */
+const hr_operand *hr_operand_for_tap(hr_pass *pass, hr_operands *operands, uint32_t width,
+                                     size_t rows);
+
+/* Some rows of such an operand. */
+hr_rows hr_operand_rows(const hr_operand *operand, size_t first, uint32_t count, uint32_t width);
+
+/* Shows the tap, if it cares, that `weight` multiplies the first rows of such an operand. */
+void hr_cpu_tap_product(const hr_cpu *cpu, const hr_weight *weight, const hr_operand *operand,
+                        uint32_t rows);
 
 /* Puts the input's rows into each of the operands. */
 void hr_cpu_fill(const hr_cpu *cpu, const hr_input *input, const hr_operands *operands);

@@ -66,6 +66,7 @@ typedef struct hidden {
     hr_buffer gate, up;
     hr_operands operands;
     const hr_operand *inputs[HR_EXPERT_PARTS];
+    const hr_operand *tapped;
     uint32_t used; /* rows that the present wave fills */
 } hidden;
 
@@ -78,6 +79,7 @@ typedef struct layer_job {
     uint32_t *chosen;    /* the experts that have pairs */
     hr_buffer results;   /* [pairs], sorted; then the shared expert's [rows] */
     hr_operands operands;
+    const hr_operand *tapped; /* the input as floats; NULL without a tap */
     hidden routed, shared;
 
     /* The present wave. */
@@ -91,6 +93,7 @@ static void take_hidden(hr_pass *pass, layer_job *job, hidden *h, uint32_t rows,
     h->inputs[HR_GATE] = hr_operand_for(pass, &job->operands, gate, job->op->out.rows);
     h->inputs[HR_UP] = hr_operand_for(pass, &job->operands, up, job->op->out.rows);
     h->inputs[HR_DOWN] = hr_operand_for(pass, &h->operands, down, rows);
+    h->tapped = hr_operand_for_tap(pass, &h->operands, down->cols, rows);
     h->gate = hr_pass_buffer(pass, rows, gate->rows);
     h->up = hr_pass_buffer(pass, rows, up->rows);
 }
@@ -108,6 +111,7 @@ static void take_scratch(hr_pass *pass, layer_job *job) {
     job->row_of = take_indices(pass, pairs);
     job->sorted_as = take_indices(pass, pairs);
     job->results = hr_pass_buffer(pass, pairs + (op->shared ? rows : 0), op->out.width);
+    job->tapped = hr_operand_for_tap(pass, &job->operands, op->input.rows.width, rows);
     /* A wave closes once it has `rows` pairs, or a few more for a small batch. */
     take_hidden(pass, job, &job->routed, HR_MIN(pairs, 2 * rows + HR_MAX_MULTIPLIES),
                 hr_cache_layout(cache, op->layer, HR_GATE),
@@ -176,10 +180,42 @@ static void activate(const hr_cpu *cpu, hidden *h) {
     h->used = 0;
 }
 
+static void tap_wave(const layer_job *job) {
+    const hr_tap *tap = job->cpu->backend.tap;
+    const hr_multiply *downs = job->second_halves + job->member_count - job->expert_count;
+    for (size_t i = 0; tap->expert_hidden && i < job->expert_count; i++)
+        tap->expert_hidden(tap->user, job->op->layer, job->experts[i].id,
+                           hr_operand_rows(job->routed.tapped, downs[i].first, downs[i].out.rows,
+                                           job->routed.gate.width));
+}
+
+static void tap_layer(hr_pass *pass, const layer_job *job) {
+    const hr_tap *tap = job->cpu->backend.tap;
+    const hr_experts *op = job->op;
+    uint32_t rows = op->out.rows, width = op->out.width, pairs = rows * op->routes.ids.width;
+    hr_tapped_experts seen = {.layer = op->layer,
+                              .routes = op->routes.ids.width,
+                              .input = hr_operand_rows(job->tapped, 0, rows, op->input.rows.width),
+                              .ids = route_ids(op->routes, 0),
+                              .weights = hr_row(op->routes.weights, 0),
+                              .result_of = job->sorted_as,
+                              .results = {hr_row(job->results, 0), width, pairs, width}};
+    if (op->shared) {
+        for (hr_expert_part part = HR_GATE; part < HR_EXPERT_PARTS; part++)
+            hr_cpu_tap_product(job->cpu, op->shared[part],
+                               part == HR_DOWN ? job->shared.tapped : job->tapped, rows);
+        seen.shared_hidden = hr_operand_rows(job->shared.tapped, 0, rows, job->shared.gate.width);
+        seen.shared_results = (hr_rows){hr_row(job->results, pairs), width, rows, width};
+        seen.shared_gate = hr_row(op->shared_gate, 0);
+    }
+    if (tap->experts) tap->experts(tap->user, &seen, &pass->error);
+}
+
 static void run_wave(layer_job *job) {
     hr_cpu_multiply(job->cpu, job->first_halves, 2 * job->member_count);
     activate(job->cpu, &job->shared);
     activate(job->cpu, &job->routed);
+    if (job->tapped) tap_wave(job);
     hr_cpu_multiply(job->cpu, job->second_halves, job->member_count);
     for (size_t i = 0; i < job->expert_count; i++)
         hr_cache_release(job->cpu->store->cache, job->experts[i].id);
@@ -227,4 +263,5 @@ void hr_cpu_experts(hr_pass *pass, const hr_experts *op) {
     if (hr_cache_finish(cache, &pass->error))
         hr_cpu_rows(job.cpu, rows * (uint32_t)hr_div_up(op->out.width, SUM_COLUMNS),
                     (size_t)SUM_COLUMNS * op->routes.ids.width, sum_piece, &job);
+    if (job.tapped && hr_pass_live(pass)) tap_layer(pass, &job);
 }

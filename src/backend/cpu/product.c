@@ -28,6 +28,25 @@ const hr_operand *hr_operand_for(hr_pass *pass, hr_operands *operands, const hr_
     return operand;
 }
 
+const hr_operand *hr_operand_for_tap(hr_pass *pass, hr_operands *operands, uint32_t width,
+                                     size_t rows) {
+    if (!pass->backend->tap) return NULL;
+    return hr_operand_for(pass, operands, &(hr_layout){.type = HR_F32, .cols = width}, rows);
+}
+
+hr_rows hr_operand_rows(const hr_operand *operand, size_t first, uint32_t count, uint32_t width) {
+    return (hr_rows){(const float *)(operand->rows + first * operand->stride),
+                     operand->stride / sizeof(float), count, width};
+}
+
+void hr_cpu_tap_product(const hr_cpu *cpu, const hr_weight *weight, const hr_operand *operand,
+                        uint32_t rows) {
+    const hr_tap *tap = cpu->backend.tap;
+    if (tap->product)
+        tap->product(tap->user, weight,
+                     hr_operand_rows(operand, 0, rows, weight->matrix.layout.cols));
+}
+
 typedef struct fill_job {
     const hr_cpu *cpu;
     const hr_input *input;
@@ -179,9 +198,12 @@ void hr_cpu_project(hr_pass *pass, const hr_input *input, const hr_projection *l
         m->sum = m->out;
         m->out = hr_pass_buffer(pass, rows, m->sum.width);
     }
+    const hr_operand *tapped = hr_operand_for_tap(pass, &operands, input->rows.width, rows);
     pass->used = mark;
     if (!hr_pass_live(pass) || !rows) return;
 
     hr_cpu_fill(hr_cpu_of(pass), input, &operands);
+    for (size_t i = 0; tapped && i < count; i++)
+        hr_cpu_tap_product(hr_cpu_of(pass), list[i].weight, tapped, rows);
     hr_cpu_multiply(hr_cpu_of(pass), multiplies, count);
 }

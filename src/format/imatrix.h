@@ -1,0 +1,35 @@
+/* llama.cpp's importance matrices, as GGUF or in the older .dat form.
+ *
+ * For each weight, and each expert apart, a file holds the sum of the squares of each input column
+ * and the number of inputs. Names and the order of columns are GGUF's. The reader keeps an index,
+ * and reads the values when they are asked for. */
+#ifndef HR_FORMAT_IMATRIX_H
+#define HR_FORMAT_IMATRIX_H
+
+#include "base/base.h"
+
+typedef struct hr_imatrix hr_imatrix;
+
+/* A weight is `items` matrices (its experts, or 1) of `cols` columns. */
+typedef struct hr_imatrix_shape {
+    const char *name; /* "blk.3.ffn_down_exps.weight" */
+    uint32_t items, cols;
+} hr_imatrix_shape;
+
+/* Tells the two forms apart by their contents. */
+hr_imatrix *hr_imatrix_open(const char *path, hr_error *err);
+void hr_imatrix_close(hr_imatrix *imatrix);
+
+/* Refuses the matrix of another model: one with an entry whose name is not among the model's
+ * weights, or whose size differs. A weight may lack an entry. */
+bool hr_imatrix_check(const hr_imatrix *imatrix, const hr_imatrix_shape *weights, size_t count,
+                      hr_error *err);
+
+/* Gate, up and fused experts have the same input, so an entry for any serves all three. */
+bool hr_imatrix_has(const hr_imatrix *imatrix, const char *name);
+
+/* Writes items x cols importances: each column's mean square, or 1 for an expert that no input
+ * reached and for a weight without an entry. Refuses values that are negative or not finite. */
+bool hr_imatrix_read(const hr_imatrix *imatrix, hr_imatrix_shape weight, float *out, hr_error *err);
+
+#endif
