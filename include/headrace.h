@@ -259,6 +259,82 @@ HR_API void hr_sampler_destroy(hr_sampler *sampler);
 /* Picks the next token, and counts it for the penalties. */
 HR_API hr_token hr_sample(hr_sampler *sampler, const float *logits);
 
+/* ---- Replies ------------------------------------------------------------------------------- */
+
+/* Follows the tokens of one reply: sorts them into reasoning, text and tool calls, in the model's
+ * own dialect, and says which tokens may come next if the reply must have a certain form. */
+typedef struct hr_reply hr_reply;
+
+typedef enum hr_piece {
+    HR_PIECE_REASONING,
+    HR_PIECE_TEXT,
+    HR_PIECE_CALL,      /* a call begins; the text is the tool's whole name */
+    HR_PIECE_ARGUMENTS, /* more of its arguments, which so far are the start of a JSON object */
+    HR_PIECE_CALL_END,  /* no text. A call that was cut short or is malformed never gets this. */
+} hr_piece;
+
+/* The text is whole UTF-8 characters, without a terminator, and lasts until the call returns. */
+typedef void hr_reply_fn(void *user, hr_piece piece, const char *text, size_t length);
+
+typedef enum hr_tool_use {
+    HR_TOOLS_AUTO,     /* the model chooses */
+    HR_TOOLS_NONE,     /* it makes no call */
+    HR_TOOLS_REQUIRED, /* it must make a call, with arguments that fit the tool's schema */
+} hr_tool_use;
+
+/* Zero or NULL selects the default of any field. The reply keeps no pointer but `user`. */
+typedef struct hr_reply_options {
+    size_t size;
+    hr_reply_fn *receive;
+    void *user;
+    const hr_token *prompt; /* its end tells whether the reply begins inside reasoning */
+    size_t prompt_count;
+    bool raw;                 /* all is text: for a prompt that no template made */
+    const char *const *stops; /* the text, but not reasoning or a call, ends before any of these */
+    size_t stop_count;
+    const char *tools; /* a JSON array of {"function": {"name", "parameters", "strict"}} */
+    hr_tool_use tool_use;
+    const char *tool;         /* the name of the one tool that must be called */
+    bool single_call;         /* the reply ends with its first call */
+    const char *schema;       /* a JSON schema that the text must fit */
+    uint32_t reasoning_limit; /* tokens after which reasoning must end; default: no limit */
+} hr_reply_options;
+
+/* Fails with HR_ERROR_ARGUMENT, naming the cause, for a form that cannot be enforced. */
+HR_API hr_reply *hr_reply_create(const hr_tokenizer *tokenizer, const hr_reply_options *options,
+                                 hr_error *err);
+HR_API void hr_reply_destroy(hr_reply *reply);
+
+/* The logits to sample from: `logits` itself if any token may come next, else a copy with
+ * -infinity for those that may not, valid until the next call. NULL after a failure. */
+HR_API const float *hr_reply_filter(hr_reply *reply, const float *logits, uint32_t vocabulary,
+                                    hr_error *err);
+
+/* Takes each picked token, a stop token too, and hands over the pieces that are now certain. Once
+ * the reply has ended, tokens are ignored. */
+HR_API bool hr_reply_take(hr_reply *reply, hr_token token, hr_error *err);
+
+/* Ends the reply here, unless it has ended, and hands over the text that was held back. */
+HR_API bool hr_reply_cut(hr_reply *reply, hr_error *err);
+
+typedef enum hr_ending {
+    HR_ENDING_NONE,  /* the reply goes on */
+    HR_ENDING_TURN,  /* the model ended its turn, with no finished call */
+    HR_ENDING_CALLS, /* it ended its turn, and waits for the results of calls */
+    HR_ENDING_STOP,  /* the text reached a stop string */
+    HR_ENDING_CUT,   /* by hr_reply_cut */
+} hr_ending;
+
+typedef struct hr_reply_info {
+    size_t size;
+    hr_ending ending;
+    uint32_t stop;  /* with HR_ENDING_STOP, the index of the string */
+    uint32_t calls; /* finished ones */
+    uint32_t reasoning_tokens;
+} hr_reply_info;
+
+HR_API void hr_reply_get_info(const hr_reply *reply, hr_reply_info *info);
+
 #ifdef __cplusplus
 }
 #endif

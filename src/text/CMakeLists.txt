@@ -4,5 +4,6 @@ hr_room(text
           jinja/builtins.c jinja/eval.c jinja/filters.c jinja/jinja.c jinja/lexer.c jinja/methods.c
           jinja/operators.c jinja/parser.c jinja/print.c jinja/tests.c jinja/text.c jinja/value.c
           jinja/vm.c
+          reply/call.c reply/dialect.c reply/prose.c reply/reply.c reply/schema.c reply/value.c
   USES hr_format
   PACKAGES libpcre2-8 libutf8proc libxxhash)
