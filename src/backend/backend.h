@@ -61,6 +61,7 @@ typedef struct hr_pass {
     hr_batch batch;
     uint8_t *workspace;
     size_t used, peak; /* a stack: restoring `used` frees what was taken since */
+    hr_buffer aside;   /* what a family's input stage leaves for its layers, row for row */
     hr_stopwatch *stopwatch;
     hr_error error;
     /* Called after each layer, if set. Returning false cancels the pass. */
@@ -68,12 +69,13 @@ typedef struct hr_pass {
     void *user;
 } hr_pass;
 
-/* What a product reads: `rows` as they are, or their RMS norm, or silu(gate) * rows. */
+/* What a product reads: `rows` as they are, or their RMS norm, or activation(gate) * rows. */
 typedef struct hr_input {
     hr_buffer rows;
     const hr_weight *norm;
     float epsilon;
     const hr_buffer *gate;
+    hr_activation activation;
 } hr_input;
 
 /* out = scale * (weight * input), or with `add`, out += that. */
@@ -86,14 +88,29 @@ typedef struct hr_projection {
 
 enum { HR_MAX_PROJECTIONS = 4 };
 
+/* out = the RMS norm of rows, or with `add`, out += that. Then out *= scale, and the gain. */
+typedef struct hr_norm {
+    hr_buffer rows;
+    const hr_weight *weight;
+    float epsilon;
+    bool add;
+    float scale;
+    const hr_weight *gain; /* one value, or NULL */
+    hr_buffer out;         /* may be `rows`, without `add` */
+} hr_norm;
+
 /* Norms and turns queries and keys, appends keys and values to each run's state, and attends. */
 typedef struct hr_attention {
     const hr_attention_shape *shape;
     const hr_weight *q_norm, *k_norm; /* both or neither */
     float epsilon;
-    bool gated; /* each head of q is followed by a gate of the same size for its output */
+    bool gated;       /* each head of q is followed by a gate of the same size for its output */
+    bool norm_values; /* by their RMS, without a weight */
+    /* The rows are the batch's wanted ones, and attend to what `layer` has appended before. They
+     * have no k, v or k_norm. */
+    bool borrows;
     uint32_t layer;
-    hr_buffer q, k, v; /* overwritten */
+    hr_buffer q, k, v; /* overwritten; v may be k, if it is normed */
     hr_buffer out;
 } hr_attention;
 
@@ -117,7 +134,9 @@ typedef struct hr_routes {
 typedef struct hr_experts {
     uint32_t layer, count;
     hr_input input;
+    hr_activation activation;
     hr_routes routes;
+    const hr_weight *gains;         /* NULL, or a factor for each expert's weight */
     const hr_weight *const *shared; /* by hr_expert_part, or NULL */
     hr_buffer shared_gate;
     float scale;
@@ -142,12 +161,20 @@ struct hr_backend {
     /* out = scale * the table's rows for the batch's tokens. */
     void (*embed)(hr_pass *pass, const hr_weight *table, float scale, hr_buffer out);
     void (*project)(hr_pass *pass, const hr_input *input, const hr_projection *list, size_t count);
+    void (*norm)(hr_pass *pass, const hr_norm *op);
     void (*attend)(hr_pass *pass, const hr_attention *op);
     void (*delta)(hr_pass *pass, const hr_delta *op);
 
     /* A softmax over the logits, of which the routes keep the largest; ties go to the lower id. */
     void (*route)(hr_pass *pass, hr_buffer logits, bool renormalise, hr_routes routes);
     void (*experts)(hr_pass *pass, const hr_experts *op);
+
+    /* Copies `count` columns of each row, to cut buffers apart or to join them. */
+    void (*columns)(hr_pass *pass, hr_buffer to, uint32_t to_column, hr_buffer from,
+                    uint32_t from_column, uint32_t count);
+
+    /* Each value becomes limit * tanh(value / limit). */
+    void (*cap)(hr_pass *pass, hr_buffer rows, float limit);
 
     /* Moves the batch's wanted rows to the front. */
     void (*keep_wanted)(hr_pass *pass, hr_buffer rows);

@@ -1,7 +1,8 @@
 /* All that a model remembers of one sequence, in a back end's memory and in its own layout.
  *
  * Keys and values are stored by position, so they can be cut anywhere. Recurrent state stands at
- * one position and cannot step back: it returns to a checkpoint, or to the start.
+ * one position and cannot step back: it returns to a checkpoint, or to the start. The rings of
+ * sliding layers count as recurrent, but forgive the loss of the last HR_RING_SLACK rows of a pass.
  */
 #ifndef HR_BACKEND_STATE_H
 #define HR_BACKEND_STATE_H
@@ -9,6 +10,8 @@
 #include "format/geometry.h"
 
 struct hr_backend;
+
+enum { HR_RING_SLACK = 16 };
 
 typedef struct hr_state_layout {
     size_t page_bytes; /* HR_PAGE_TOKENS keys and values of every attention layer */

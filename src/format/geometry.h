@@ -13,11 +13,13 @@ enum {
     HR_MAX_CONV = 8,
 };
 
-typedef enum hr_mixer { HR_MIXER_ATTENTION, HR_MIXER_DELTA } hr_mixer;
+typedef enum hr_mixer { HR_MIXER_ATTENTION, HR_MIXER_DELTA, HR_MIXER_SLIDING } hr_mixer;
+typedef enum hr_activation { HR_SILU, HR_GELU } hr_activation;
 
 typedef struct hr_attention_shape {
     uint32_t heads, kv_heads; /* heads is a multiple of kv_heads */
     uint32_t head_size;
+    uint32_t window;    /* positions that a query sees, its own included; 0 for all */
     float scale;        /* of the scores */
     uint32_t rope_size; /* even; the leading values of a head that turn */
     bool rope_adjacent; /* pairs are (2i, 2i + 1), not (i, i + rope_size / 2) */
@@ -46,9 +48,30 @@ typedef struct hr_geometry {
     bool tied_head;                 /* the embedding is the output matrix too */
     float norm_epsilon;
     float embedding_scale, residual_scale, logit_scale; /* each multiplies; mostly 1 */
-    hr_attention_shape attention;
+    float logit_cap;            /* logits become cap * tanh(logit / cap); 0 for none */
+    hr_activation activation;   /* of the feed-forward gates */
+    uint32_t layer_input_width; /* of the embedding that each layer has of a token; mostly 0 */
+    /* The last layers may have no keys and values of their own: see hr_lender. */
+    uint32_t borrowing_layers;
+    hr_attention_shape attention, sliding;
     hr_delta_shape delta;
     hr_mixer mixer[HR_MAX_LAYERS];
+    /* Of each layer's dense block, where that is not ffn_width. It may stand beside experts. */
+    uint32_t dense_width[HR_MAX_LAYERS];
+    bool keys_are_values[HR_MAX_LAYERS]; /* one projection makes both */
 } hr_geometry;
+
+static inline const hr_attention_shape *hr_attention_of(const hr_geometry *g, uint32_t layer) {
+    return g->mixer[layer] == HR_MIXER_SLIDING ? &g->sliding : &g->attention;
+}
+
+/* The layer whose keys and values a layer attends to: itself or, if it borrows, the last of its
+ * kind that does not. */
+static inline uint32_t hr_lender(const hr_geometry *g, uint32_t layer) {
+    uint32_t owners = g->layers - g->borrowing_layers;
+    for (uint32_t i = owners; layer >= owners && layer < g->layers && i--;)
+        if (g->mixer[i] == g->mixer[layer]) return i;
+    return layer;
+}
 
 #endif

@@ -1,5 +1,6 @@
 #include "model/blocks.h"
 
+#include <math.h>
 #include <stdio.h>
 
 const hr_weight *hr_declare(hr_builder *b, const char *name, uint32_t rows, uint32_t cols,
@@ -50,37 +51,45 @@ static void project_result(hr_pass *pass, const hr_geometry *g, const hr_weight 
 /* ---- Attention ----------------------------------------------------------------------------- */
 
 hr_attention_block hr_declare_attention(hr_builder *b, unsigned features) {
-    const hr_attention_shape *shape = &b->geometry->attention;
+    uint32_t layer = (uint32_t)b->layer;
+    const hr_attention_shape *shape = hr_attention_of(b->geometry, layer);
+    bool own = hr_lender(b->geometry, layer) == layer;
     uint32_t width = b->geometry->width;
     uint32_t q = shape->heads * shape->head_size, kv = shape->kv_heads * shape->head_size;
-    hr_attention_block w = {.gated = features & HR_OUTPUT_GATE};
+    hr_attention_block w = {.gated = features & HR_OUTPUT_GATE,
+                            .norm_values = features & HR_V_NORM};
     w.norm = declare_input_norm(b, "attn_norm");
     w.q = hr_declare_matrix(b, "attn_q", w.gated ? 2 * q : q, width);
-    w.k = hr_declare_matrix(b, "attn_k", kv, width);
-    w.v = hr_declare_matrix(b, "attn_v", kv, width);
+    if (own) w.k = hr_declare_matrix(b, "attn_k", kv, width);
+    if (own && !b->geometry->keys_are_values[layer])
+        w.v = hr_declare_matrix(b, "attn_v", kv, width);
     w.out = hr_declare_matrix(b, "attn_output", width, q);
     if (features & HR_QK_NORM) {
         w.q_norm = hr_declare_vector(b, "attn_q_norm", shape->head_size);
-        w.k_norm = hr_declare_vector(b, "attn_k_norm", shape->head_size);
+        if (own) w.k_norm = hr_declare_vector(b, "attn_k_norm", shape->head_size);
     }
     return w;
 }
 
 void hr_run_attention(hr_pass *pass, const hr_geometry *g, uint32_t layer,
                       const hr_attention_block *w, hr_buffer x, const hr_buffer *out) {
-    hr_projection in[] = {into_new(pass, w->q, x), into_new(pass, w->k, x),
-                          into_new(pass, w->v, x)};
-    project(pass, normed(x, w->norm, g), in, HR_COUNT(in));
+    hr_projection in[3] = {into_new(pass, w->q, x)};
+    size_t count = 1;
+    if (w->k) in[count++] = into_new(pass, w->k, x);
+    if (w->v) in[count++] = into_new(pass, w->v, x);
+    project(pass, normed(x, w->norm, g), in, count);
 
-    hr_attention op = {.shape = &g->attention,
+    hr_attention op = {.shape = hr_attention_of(g, layer),
                        .q_norm = w->q_norm,
                        .k_norm = w->k_norm,
                        .epsilon = g->norm_epsilon,
                        .gated = w->gated,
-                       .layer = layer,
+                       .norm_values = w->norm_values,
+                       .borrows = hr_lender(g, layer) != layer,
+                       .layer = hr_lender(g, layer),
                        .q = in[0].out,
                        .k = in[1].out,
-                       .v = in[2].out,
+                       .v = in[w->v ? 2 : 1].out,
                        .out = hr_pass_buffer(pass, x.rows, w->out->matrix.layout.cols)};
     hr_pass_enter(pass, HR_PHASE_ATTENTION);
     pass->backend->attend(pass, &op);
@@ -132,18 +141,26 @@ void hr_run_delta(hr_pass *pass, const hr_geometry *g, uint32_t layer, const hr_
 
 /* ---- Feed-forward -------------------------------------------------------------------------- */
 
+hr_ffn_block hr_declare_dense(hr_builder *b) {
+    const hr_geometry *g = b->geometry;
+    uint32_t hidden = g->dense_width[b->layer] ? g->dense_width[b->layer] : g->ffn_width;
+    hr_ffn_block w = {.norm = declare_input_norm(b, "ffn_norm")};
+    w.part[HR_GATE] = hr_declare_matrix(b, "ffn_gate", hidden, g->width);
+    w.part[HR_UP] = hr_declare_matrix(b, "ffn_up", hidden, g->width);
+    w.part[HR_DOWN] = hr_declare_matrix(b, "ffn_down", g->width, hidden);
+    return w;
+}
+
 hr_ffn_block hr_declare_ffn(hr_builder *b) {
     const hr_geometry *g = b->geometry;
+    if (!g->experts) return hr_declare_dense(b);
     hr_ffn_block w = {.norm = declare_input_norm(b, "ffn_norm")};
-    if (g->experts) w.router = hr_declare_matrix(b, "ffn_gate_inp", g->experts, g->width);
-    uint32_t hidden = g->experts ? g->shared_width : g->ffn_width;
-    if (!hidden) return w;
-    if (g->experts) w.shared_gate = hr_declare_matrix(b, "ffn_gate_inp_shexp", 1, g->width);
-    w.part[HR_GATE] =
-        hr_declare_matrix(b, g->experts ? "ffn_gate_shexp" : "ffn_gate", hidden, g->width);
-    w.part[HR_UP] = hr_declare_matrix(b, g->experts ? "ffn_up_shexp" : "ffn_up", hidden, g->width);
-    w.part[HR_DOWN] =
-        hr_declare_matrix(b, g->experts ? "ffn_down_shexp" : "ffn_down", g->width, hidden);
+    w.router = hr_declare_matrix(b, "ffn_gate_inp", g->experts, g->width);
+    if (!g->shared_width) return w;
+    w.shared_gate = hr_declare_matrix(b, "ffn_gate_inp_shexp", 1, g->width);
+    w.part[HR_GATE] = hr_declare_matrix(b, "ffn_gate_shexp", g->shared_width, g->width);
+    w.part[HR_UP] = hr_declare_matrix(b, "ffn_up_shexp", g->shared_width, g->width);
+    w.part[HR_DOWN] = hr_declare_matrix(b, "ffn_down_shexp", g->width, g->shared_width);
     return w;
 }
 
@@ -151,8 +168,9 @@ static void run_dense(hr_pass *pass, const hr_geometry *g, const hr_ffn_block *w
                       const hr_buffer *out) {
     hr_projection in[] = {into_new(pass, w->part[HR_GATE], x), into_new(pass, w->part[HR_UP], x)};
     project(pass, normed(x, w->norm, g), in, HR_COUNT(in));
-    project_result(pass, g, w->part[HR_DOWN], (hr_input){.rows = in[1].out, .gate = &in[0].out}, x,
-                   out);
+    project_result(pass, g, w->part[HR_DOWN],
+                   (hr_input){.rows = in[1].out, .gate = &in[0].out, .activation = g->activation},
+                   x, out);
 }
 
 static void run_experts(hr_pass *pass, const hr_geometry *g, uint32_t layer, const hr_ffn_block *w,
@@ -162,6 +180,8 @@ static void run_experts(hr_pass *pass, const hr_geometry *g, uint32_t layer, con
     hr_experts op = {.layer = layer,
                      .count = g->experts,
                      .input = normed(x, w->norm, g),
+                     .activation = g->activation,
+                     .gains = w->gains,
                      .routes = {hr_pass_buffer(pass, x.rows, g->experts_used),
                                 hr_pass_buffer(pass, x.rows, g->experts_used)},
                      .shared = w->shared_gate ? w->part : NULL,
@@ -170,7 +190,9 @@ static void run_experts(hr_pass *pass, const hr_geometry *g, uint32_t layer, con
                      .out = out ? *out : x,
                      .overwrite = out};
     hr_pass_enter(pass, HR_PHASE_ROUTE);
-    pass->backend->project(pass, &op.input, in, w->shared_gate ? 2 : 1);
+    hr_input to_route = w->router_norm ? normed(x, w->router_norm, g) : op.input;
+    if (w->router_norm) in[0].scale = 1 / sqrtf((float)g->width);
+    pass->backend->project(pass, &to_route, in, w->shared_gate ? 2 : 1);
     pass->backend->route(pass, in[0].out, g->renormalise, op.routes);
     hr_pass_enter(pass, HR_PHASE_EXPERTS);
     pass->backend->experts(pass, &op);

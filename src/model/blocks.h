@@ -10,11 +10,11 @@ const hr_weight *hr_declare(hr_builder *b, const char *name, uint32_t rows, uint
 const hr_weight *hr_declare_matrix(hr_builder *b, const char *name, uint32_t rows, uint32_t cols);
 const hr_weight *hr_declare_vector(hr_builder *b, const char *name, uint32_t size);
 
-enum { HR_QK_NORM = 1, HR_OUTPUT_GATE = 2 };
+enum { HR_QK_NORM = 1, HR_OUTPUT_GATE = 2, HR_V_NORM = 4 };
 
 typedef struct hr_attention_block {
     const hr_weight *norm, *q, *k, *v, *out, *q_norm, *k_norm;
-    bool gated;
+    bool gated, norm_values;
 } hr_attention_block;
 
 hr_attention_block hr_declare_attention(hr_builder *b, unsigned features);
@@ -33,9 +33,12 @@ void hr_run_delta(hr_pass *pass, const hr_geometry *g, uint32_t layer, const hr_
 typedef struct hr_ffn_block {
     const hr_weight *norm, *router, *shared_gate;
     const hr_weight *part[HR_EXPERT_PARTS]; /* of the dense block or the shared expert */
+    /* Optional: the router's own norm, which comes with 1 / sqrt(width), and the experts' gains. */
+    const hr_weight *router_norm, *gains;
 } hr_ffn_block;
 
 hr_ffn_block hr_declare_ffn(hr_builder *b);
+hr_ffn_block hr_declare_dense(hr_builder *b); /* even in a model with experts */
 void hr_run_ffn(hr_pass *pass, const hr_geometry *g, uint32_t layer, const hr_ffn_block *w,
                 hr_buffer x, const hr_buffer *out);
 

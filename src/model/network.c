@@ -63,20 +63,26 @@ static void finish_layer(hr_pass *pass, uint32_t index, hr_buffer x) {
         hr_set_error(&pass->error, HR_ERROR_CANCELLED, "reading the prompt was cancelled");
 }
 
+static void keep_wanted(hr_pass *pass, hr_buffer *rows) {
+    pass->backend->keep_wanted(pass, *rows);
+    rows->rows = pass->batch.wanted_count;
+}
+
 hr_buffer hr_network_trunk(const hr_network *network, hr_pass *pass) {
     const hr_geometry *g = network->geometry;
     hr_buffer x = hr_pass_buffer(pass, pass->batch.rows, g->width);
     hr_pass_enter(pass, HR_PHASE_EMBED);
     pass->backend->embed(pass, network->embedding, g->embedding_scale, x);
+    pass->aside = (hr_buffer){0};
     if (network->family->enter) x = network->family->enter(pass, g, network->ends, x);
 
     size_t mark = pass->used;
     for (uint32_t i = 0; i < g->layers; i++) {
         network->family->mix(pass, g, i, layer_at(network, i), x);
         pass->used = mark;
-        if (i == g->layers - 1) {
-            pass->backend->keep_wanted(pass, x);
-            x.rows = pass->batch.wanted_count;
+        if (i == g->layers - g->borrowing_layers - 1) { /* no later layer looks across rows */
+            keep_wanted(pass, &x);
+            if (pass->aside.width) keep_wanted(pass, &pass->aside);
         }
         network->family->feed(pass, g, i, layer_at(network, i), x);
         pass->used = mark;
@@ -95,5 +101,6 @@ hr_buffer hr_network_head(const hr_network *network, hr_pass *pass, hr_buffer hi
     hr_pass_enter(pass, HR_PHASE_HEAD);
     pass->backend->project(pass, &input, &logits, 1);
     pass->backend->check(pass, logits.out, HR_NO_LAYER);
+    if (g->logit_cap > 0) pass->backend->cap(pass, logits.out, g->logit_cap);
     return logits.out;
 }

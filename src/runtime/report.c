@@ -76,7 +76,7 @@ void hr_model_get_info(const hr_model *model, hr_model_info *info) {
     *(plan->holds_tables ? &all.dense_bytes : &all.table_bytes) +=
         hr_weights_file_bytes(&model->store.tables);
     for (uint32_t layer = 0; layer < g->layers; layer++)
-        all.attention_layers += g->mixer[layer] == HR_MIXER_ATTENTION;
+        all.attention_layers += g->mixer[layer] != HR_MIXER_DELTA;
     for (uint32_t file = 0; file < all.files; file++) {
         uint64_t bytes;
         hr_source_file(model->source, file, &bytes);

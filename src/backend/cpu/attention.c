@@ -6,6 +6,9 @@
  *
  * The queries of a run that share a KV head are numbered row by row, and go through the kernel in
  * blocks, so that each key and value is read once for all of a block.
+ *
+ * A sliding layer reuses a ring of a few pages, which lies in the recurrent state. A page of it can
+ * hold the newest positions in front and the oldest behind; each query is told which part is its.
  */
 #include <string.h>
 
@@ -47,8 +50,21 @@ size_t hr_cpu_page_bytes(const hr_cpu *cpu, const hr_attention_shape *shape) {
     return shape->kv_heads * head_bytes(cpu, shape);
 }
 
+/* A layer that lends has no ring: its borrowers come to a batch's first rows after its last. */
+uint32_t hr_cpu_ring_pages(const hr_geometry *g, uint32_t layer) {
+    if (g->mixer[layer] != HR_MIXER_SLIDING) return 0;
+    for (uint32_t other = layer + 1; other < g->layers; other++)
+        if (hr_lender(g, other) == layer) return 0;
+    return (uint32_t)hr_div_up(g->sliding.window + HR_RING_SLACK, HR_PAGE);
+}
+
 static uint8_t *keys_at(const run_job *job, size_t page, size_t kv_head) {
-    return job->run->state->pages[page] + job->cpu->backend.state.offset[job->op->layer] +
+    const hr_state *state = job->run->state;
+    size_t ring = job->cpu->ring_pages[job->op->layer];
+    uint8_t *start =
+        ring ? state->recurrent + page % ring * hr_cpu_page_bytes(job->cpu, job->op->shape)
+             : state->pages[page];
+    return start + job->cpu->backend.state.offset[job->op->layer] +
            kv_head * head_bytes(job->cpu, job->op->shape);
 }
 
@@ -113,9 +129,16 @@ static void append_row(const run_job *job, uint32_t row) {
         norm_and_turn(job, q, op->q_norm, &by);
         job->cpu->kernels.scale(q, q, shape->scale, NULL, shape->head_size);
     }
-    for (size_t head = 0; head < shape->kv_heads; head++) {
+    for (size_t head = 0; !op->borrows && head < shape->kv_heads; head++) {
         float *k = hr_row(op->k, job->run->first_row + row) + head * shape->head_size;
         const float *v = hr_row(op->v, job->run->first_row + row) + head * shape->head_size;
+        float normed[HR_MAX_HEAD_SIZE];
+        if (op->norm_values) {
+            job->cpu->kernels.scale(normed, v,
+                                    hr_inverse_rms(job->cpu, v, shape->head_size, op->epsilon),
+                                    NULL, shape->head_size);
+            v = normed;
+        }
         norm_and_turn(job, k, op->k_norm, &by);
         append_head(job, keys_at(job, position / HR_PAGE, head), position % HR_PAGE, k, v);
     }
@@ -135,6 +158,12 @@ static uint32_t sees(const run_job *job, uint32_t query) {
     return job->run->position + query / job->group + 1;
 }
 
+/* The positions that have left a query's window. */
+static uint32_t expired(const run_job *job, uint32_t query) {
+    uint32_t window = job->op->shape->window;
+    return window ? HR_MAX(sees(job, query), window) - window : 0;
+}
+
 static hr_partial *partial_at(const run_job *job, uint8_t *partials, size_t index) {
     return (hr_partial *)(partials + index * job->partial_bytes);
 }
@@ -144,7 +173,7 @@ static hr_partial *partial_at(const run_job *job, uint8_t *partials, size_t inde
 static void attend_block(const run_job *job, uint32_t kv_head, uint32_t block, uint32_t page,
                          uint8_t *partials) {
     const float *queries[HR_PAGE_QUERIES];
-    uint32_t visible[HR_PAGE_QUERIES];
+    uint32_t visible[HR_PAGE_QUERIES], skipped[HR_PAGE_QUERIES], start = page * HR_PAGE;
     const uint8_t *keys = keys_at(job, page, kv_head);
     hr_page_job work = {.keys = keys,
                         .values = keys + keys_bytes(job->cpu, job->op->shape),
@@ -152,16 +181,19 @@ static void attend_block(const run_job *job, uint32_t kv_head, uint32_t block, u
                         .head_size = job->op->shape->head_size,
                         .queries = queries,
                         .visible = visible,
-                        .partials = partials};
+                        .partials = partials,
+                        .expired = skipped};
     uint32_t first = block * HR_PAGE_QUERIES;
     for (uint32_t i = first; i < HR_MIN(job->queries, first + HR_PAGE_QUERIES); i++) {
-        if (sees(job, i) <= page * HR_PAGE) {
+        if (expired(job, i) >= start + HR_PAGE) break;
+        if (sees(job, i) <= start) {
             work.partials += job->partial_bytes;
             continue;
         }
         queries[work.query_count] =
             query_at(job, i / job->group, kv_head * job->group + i % job->group);
-        visible[work.query_count++] = HR_MIN(sees(job, i) - page * HR_PAGE, HR_PAGE);
+        skipped[work.query_count] = HR_MAX(expired(job, i), start) - start;
+        visible[work.query_count++] = HR_MIN(sees(job, i) - start, HR_PAGE);
     }
     if (work.query_count) job->cpu->kernels.attend_page(&work);
 }
@@ -171,8 +203,9 @@ static void fold(const run_job *job, uint32_t kv_head, uint32_t query, uint32_t 
                  hr_partial *total, const hr_partial *part) {
     const hr_kernels *kernels = &job->cpu->kernels;
     size_t size = job->op->shape->head_size;
-    if (sees(job, query) <= page * HR_PAGE) return;
-    if (page == 0) {
+    uint32_t first_page = expired(job, query) / HR_PAGE;
+    if (page < first_page || sees(job, query) <= page * HR_PAGE) return;
+    if (page == first_page) {
         memcpy(total, part, job->partial_bytes);
     } else {
         float max = fmaxf(total->max, part->max);
@@ -194,7 +227,8 @@ static void whole_block(const void *argument, uint32_t task) {
     uint32_t first = block * HR_PAGE_QUERIES, count = HR_MIN(job->queries - first, HR_PAGE_QUERIES);
     _Alignas(64) uint8_t totals[HR_PAGE_QUERIES * MOST_PARTIAL_BYTES];
     _Alignas(64) uint8_t partials[HR_PAGE_QUERIES * MOST_PARTIAL_BYTES];
-    for (uint32_t page = 0; page * HR_PAGE < sees(job, first + count - 1); page++) {
+    for (uint32_t page = expired(job, first) / HR_PAGE;
+         page * HR_PAGE < sees(job, first + count - 1); page++) {
         attend_block(job, kv_head, block, page, partials);
         for (uint32_t i = 0; i < count; i++)
             fold(job, kv_head, first + i, page, partial_at(job, totals, i),
@@ -234,25 +268,54 @@ static void attend_run(run_job *job, uint8_t *scratch) {
     job->totals = scratch;
     job->partials = (uint8_t *)partial_at(job, scratch, per_page);
     uint32_t pages = (uint32_t)hr_div_up(sees(job, job->queries - 1), HR_PAGE);
-    for (; job->first_page < pages; job->first_page += job->pages) {
+    for (job->first_page = expired(job, 0) / HR_PAGE; job->first_page < pages;
+         job->first_page += job->pages) {
         job->pages = HR_MIN(pages - job->first_page, SPREAD_PARTIALS / per_page - 1);
         hr_pool_run(pool, job->pages * shape->kv_heads * job->blocks, one_page, job);
         hr_cpu_rows(job->cpu, per_page, (size_t)job->pages * shape->head_size, fold_pages, job);
     }
 }
 
+/* A ring takes a long run in pieces, so that no row overwrites what the first of its piece sees. */
+static void attend_pieces(const hr_cpu *cpu, const hr_attention *op, hr_run run, uint8_t *scratch) {
+    uint32_t ring = cpu->ring_pages[op->layer], end = run.position + run.rows;
+    uint32_t most = ring ? ring * HR_PAGE - op->shape->window : run.rows;
+    for (; run.position < end; run.position += run.rows, run.first_row += run.rows) {
+        run.rows = HR_MIN(end - run.position, most);
+        run_job job = {.cpu = cpu,
+                       .op = op,
+                       .run = &run,
+                       .group = op->shape->heads / op->shape->kv_heads,
+                       .partial_bytes = hr_partial_bytes(op->shape->head_size)};
+        job.queries = run.rows * job.group;
+        job.blocks = (uint32_t)hr_div_up(job.queries, HR_PAGE_QUERIES);
+        attend_run(&job, scratch);
+    }
+}
+
+/* The wanted rows from the first-th on, as far as they continue one another. */
+static hr_run wanted_run(const hr_batch *batch, uint32_t first) {
+    const hr_run *whole = batch->runs;
+    uint32_t row = batch->wanted[first], rows = 1;
+    while (row >= whole->first_row + whole->rows)
+        whole++;
+    while (first + rows < batch->wanted_count && batch->wanted[first + rows] == row + rows &&
+           row + rows < whole->first_row + whole->rows)
+        rows++;
+    hr_run run = *whole;
+    run.position += row - whole->first_row;
+    run.first_row = first;
+    run.rows = rows;
+    return run;
+}
+
 void hr_cpu_attend(hr_pass *pass, const hr_attention *op) {
     size_t mark = pass->used, partial_bytes = hr_partial_bytes(op->shape->head_size);
     uint8_t *scratch = hr_pass_take(pass, SPREAD_PARTIALS * partial_bytes, 64);
     pass->used = mark;
-    for (uint32_t i = 0; hr_pass_live(pass) && i < pass->batch.run_count; i++) {
-        run_job job = {.cpu = hr_cpu_of(pass),
-                       .op = op,
-                       .run = &pass->batch.runs[i],
-                       .group = op->shape->heads / op->shape->kv_heads,
-                       .partial_bytes = partial_bytes};
-        job.queries = job.run->rows * job.group;
-        job.blocks = (uint32_t)hr_div_up(job.queries, HR_PAGE_QUERIES);
-        attend_run(&job, scratch);
+    for (uint32_t i = 0, row = 0; hr_pass_live(pass) && row < op->q.rows; i++) {
+        hr_run run = op->borrows ? wanted_run(&pass->batch, row) : pass->batch.runs[i];
+        attend_pieces(hr_cpu_of(pass), op, run, scratch);
+        row += run.rows;
     }
 }

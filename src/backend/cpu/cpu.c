@@ -98,12 +98,15 @@ static void destroy(hr_backend *backend) {
     free(backend);
 }
 
-static void lay_out_state(const hr_cpu *cpu, const hr_geometry *g, hr_state_layout *layout) {
+static void lay_out_state(hr_cpu *cpu, const hr_geometry *g, hr_state_layout *layout) {
     for (uint32_t layer = 0; layer < g->layers; layer++) {
-        bool paged = g->mixer[layer] == HR_MIXER_ATTENTION;
-        size_t *end = paged ? &layout->page_bytes : &layout->recurrent_bytes;
+        if (hr_lender(g, layer) != layer) continue;
+        bool delta = g->mixer[layer] == HR_MIXER_DELTA;
+        uint32_t ring = cpu->ring_pages[layer] = hr_cpu_ring_pages(g, layer);
+        size_t *end = delta || ring ? &layout->recurrent_bytes : &layout->page_bytes;
         layout->offset[layer] = *end;
-        *end += paged ? hr_cpu_page_bytes(cpu, &g->attention) : hr_cpu_recurrent_bytes(&g->delta);
+        *end += delta ? hr_cpu_recurrent_bytes(&g->delta)
+                      : HR_MAX(ring, 1) * hr_cpu_page_bytes(cpu, hr_attention_of(g, layer));
     }
 }
 
@@ -128,6 +131,9 @@ hr_backend *hr_cpu_backend(const hr_geometry *geometry, hr_store *store,
                                 .bandwidth = bandwidth,
                                 .embed = embed,
                                 .project = hr_cpu_project,
+                                .norm = hr_cpu_norm,
+                                .columns = hr_cpu_columns,
+                                .cap = hr_cpu_cap,
                                 .attend = hr_cpu_attend,
                                 .delta = hr_cpu_delta,
                                 .route = hr_cpu_route,

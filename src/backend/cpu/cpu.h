@@ -14,7 +14,8 @@ typedef struct hr_cpu {
     hr_store *store;
     hr_pool *pool;
     uint32_t threads;
-    bool halves; /* keys and values are f16 */
+    bool halves;                        /* keys and values are f16 */
+    uint32_t ring_pages[HR_MAX_LAYERS]; /* 0 for a layer that keeps every position */
 } hr_cpu;
 
 static inline hr_cpu *hr_cpu_of(const hr_pass *pass) {
@@ -98,12 +99,17 @@ void hr_cpu_multiply(const hr_cpu *cpu, const hr_multiply *list, size_t count);
 /* ---- Ops, and the bytes that they keep for a sequence -------------------------------------- */
 
 void hr_cpu_project(hr_pass *pass, const hr_input *input, const hr_projection *list, size_t count);
+void hr_cpu_norm(hr_pass *pass, const hr_norm *op);
+void hr_cpu_columns(hr_pass *pass, hr_buffer to, uint32_t to_column, hr_buffer from,
+                    uint32_t from_column, uint32_t count);
+void hr_cpu_cap(hr_pass *pass, hr_buffer rows, float limit);
 void hr_cpu_attend(hr_pass *pass, const hr_attention *op);
 void hr_cpu_delta(hr_pass *pass, const hr_delta *op);
 void hr_cpu_route(hr_pass *pass, hr_buffer logits, bool renormalise, hr_routes routes);
 void hr_cpu_experts(hr_pass *pass, const hr_experts *op);
 
 size_t hr_cpu_page_bytes(const hr_cpu *cpu, const hr_attention_shape *shape);
+uint32_t hr_cpu_ring_pages(const hr_geometry *g, uint32_t layer);
 size_t hr_cpu_recurrent_bytes(const hr_delta_shape *shape);
 
 #endif

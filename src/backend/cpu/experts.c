@@ -173,10 +173,12 @@ static void gather_wave(hr_pass *pass, layer_job *job) {
     hr_pass_enter(pass, phase);
 }
 
-static void activate(const hr_cpu *cpu, hidden *h) {
+static void activate(const layer_job *job, hidden *h) {
     if (!h->used) return;
-    hr_input input = {.rows = hr_buffer_rows(h->up, 0, h->used), .gate = &h->gate};
-    hr_cpu_fill(cpu, &input, &h->operands);
+    hr_input input = {.rows = hr_buffer_rows(h->up, 0, h->used),
+                      .gate = &h->gate,
+                      .activation = job->op->activation};
+    hr_cpu_fill(job->cpu, &input, &h->operands);
     h->used = 0;
 }
 
@@ -213,8 +215,8 @@ static void tap_layer(hr_pass *pass, const layer_job *job) {
 
 static void run_wave(layer_job *job) {
     hr_cpu_multiply(job->cpu, job->first_halves, 2 * job->member_count);
-    activate(job->cpu, &job->shared);
-    activate(job->cpu, &job->routed);
+    activate(job, &job->shared);
+    activate(job, &job->routed);
     if (job->tapped) tap_wave(job);
     hr_cpu_multiply(job->cpu, job->second_halves, job->member_count);
     for (size_t i = 0; i < job->expert_count; i++)
@@ -234,6 +236,7 @@ static void sum_piece(const void *argument, uint32_t piece) {
         size_t result = i < routes ? job->sorted_as[row * routes + i] : op->out.rows * routes + row;
         float weight = i < routes ? hr_row(op->routes.weights, row)[i]
                                   : hr_sigmoid(*hr_row(op->shared_gate, row));
+        if (op->gains && i < routes) weight *= hr_floats(op->gains)[route_ids(op->routes, row)[i]];
         job->cpu->kernels.mix(hr_row(op->out, row) + at, 1, hr_row(job->results, result) + at,
                               op->scale * weight, HR_MIN(op->out.width - at, SUM_COLUMNS));
     }

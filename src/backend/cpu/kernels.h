@@ -105,6 +105,7 @@ typedef struct hr_page_job {
     const float *const *queries; /* scaled already */
     const uint32_t *visible;     /* positions that each query sees: 1 or more, never falling */
     uint8_t *partials;           /* one for each query */
+    const uint32_t *expired;     /* NULL, or how many of the first it skips: fewer, never falling */
 } hr_page_job;
 
 /* One head's steps. The state is [key_size, value_size] in strips. For each token in turn:
@@ -132,7 +133,9 @@ struct hr_kernels {
                   size_t n);
     void (*mix)(float *y, float a, const float *x, float b, size_t n); /* y = a y + b x */
     void (*silu_gate)(float *out, const float *gate, const float *x, size_t n);
+    void (*gelu_gate)(float *out, const float *gate, const float *x, size_t n); /* tanh's form */
     void (*sigmoid_gate)(float *out, const float *gate, const float *x, size_t n);
+    void (*soft_cap)(float *out, const float *x, float limit, size_t n); /* limit tanh(x / limit) */
     void (*to_halves)(uint16_t *out, const float *x, size_t n);
     bool (*finite)(const float *x, size_t n);
     /* out = silu(sum over taps j of x[j] * the weights at j * stride) */

@@ -112,11 +112,11 @@ static float page_value(const hr_page_job *job, const void *matrix, size_t index
                        : ((const float *)matrix)[index];
 }
 
-static void attend_query(const hr_page_job *job, const float *query, size_t visible,
+static void attend_query(const hr_page_job *job, const float *query, size_t first, size_t visible,
                          hr_partial *out) {
     float scores[HR_PAGE];
     out->max = -INFINITY;
-    for (size_t p = 0; p < visible; p++) {
+    for (size_t p = first; p < visible; p++) {
         scores[p] = 0;
         for (size_t d = 0; d < job->head_size; d++)
             scores[p] +=
@@ -126,7 +126,7 @@ static void attend_query(const hr_page_job *job, const float *query, size_t visi
     size_t width = hr_round_up(job->head_size, HR_STRIP);
     out->sum = 0;
     memset(out->values, 0, width * sizeof(float));
-    for (size_t p = 0; p < visible; p++) {
+    for (size_t p = first; p < visible; p++) {
         float weight = expf(scores[p] - out->max);
         out->sum += weight;
         for (size_t d = 0; d < width; d++)
@@ -136,7 +136,7 @@ static void attend_query(const hr_page_job *job, const float *query, size_t visi
 
 static void attend_page(const hr_page_job *job) {
     for (size_t i = 0; i < job->query_count; i++)
-        attend_query(job, job->queries[i], job->visible[i],
+        attend_query(job, job->queries[i], job->expired ? job->expired[i] : 0, job->visible[i],
                      (hr_partial *)(job->partials + i * hr_partial_bytes(job->head_size)));
 }
 
@@ -179,6 +179,19 @@ static void silu_gate(float *out, const float *gate, const float *x, size_t n) {
         out[i] = gate[i] * sigmoid(gate[i]) * x[i];
 }
 
+/* 1 + tanh(y) is twice the sigmoid of 2y, which keeps its digits for a negative y. */
+static void gelu_gate(float *out, const float *gate, const float *x, size_t n) {
+    for (size_t i = 0; i < n; i++) {
+        float g = gate[i];
+        out[i] = g * sigmoid(g * fmaf(g * g, 2 * 0.79788456F * 0.044715F, 2 * 0.79788456F)) * x[i];
+    }
+}
+
+static void soft_cap(float *out, const float *x, float limit, size_t n) {
+    for (size_t i = 0; i < n; i++)
+        out[i] = limit * tanhf(x[i] / limit);
+}
+
 static void sigmoid_gate(float *out, const float *gate, const float *x, size_t n) {
     for (size_t i = 0; i < n; i++)
         out[i] = sigmoid(gate[i]) * x[i];
@@ -213,6 +226,8 @@ void hr_scalar_kernels(hr_kernels *kernels) {
                             .scale = scale,
                             .mix = mix,
                             .silu_gate = silu_gate,
+                            .gelu_gate = gelu_gate,
+                            .soft_cap = soft_cap,
                             .sigmoid_gate = sigmoid_gate,
                             .to_halves = to_halves,
                             .finite = all_finite,

@@ -164,6 +164,8 @@ static void check_rows(pair *p, size_t n) {
     BOTH(scale, x, 0.7F, y, n);
     BOTH(scale, x, 0.7F, NULL, n);
     BOTH(silu_gate, x, y, n);
+    BOTH(gelu_gate, x, y, n);
+    BOTH(soft_cap, x, 2, n);
     BOTH(sigmoid_gate, x, y, n);
     BOTH(convolve, taps, weights, n, 3, n);
 #undef BOTH
@@ -193,16 +195,18 @@ static void rows(void **state) {
     assert_true(isnan(out[5]));
 }
 
-static void check_attention(pair *p, hr_type type, uint32_t size, size_t count, uint32_t seen) {
+static void check_attention(pair *p, hr_type type, uint32_t size, size_t count, uint32_t seen,
+                            bool sliding) {
     hr_layout page = {type, type, HR_PAGE, (uint32_t)hr_round_up(size, HR_STRIP)};
     hr_matrix keys = random_matrix(&p->fence, page, RANDOM, &p->seed),
               values = random_matrix(&p->fence, page, RANDOM, &p->seed);
     size_t page_bytes = hr_layout_bytes(&page), bytes = hr_partial_bytes(size);
     const float *q = random_floats(&p->fence, count * size, 1, &p->seed), *queries[HR_PAGE_QUERIES];
-    uint32_t visible[HR_PAGE_QUERIES];
+    uint32_t visible[HR_PAGE_QUERIES], expired[HR_PAGE_QUERIES];
     for (size_t i = 0; i < count; i++) {
         queries[i] = q + i * size;
         visible[i] = (uint32_t)HR_MIN(seen + i * 3 / 2, HR_PAGE);
+        expired[i] = sliding ? visible[i] - 1 - seen / 3 : 0;
     }
     hr_page_job job = {memcpy(fenced(&p->fence, page_bytes), keys.plane[0], page_bytes),
                        memcpy(fenced(&p->fence, page_bytes), values.plane[0], page_bytes),
@@ -211,7 +215,8 @@ static void check_attention(pair *p, hr_type type, uint32_t size, size_t count, 
                        count,
                        queries,
                        visible,
-                       NULL};
+                       NULL,
+                       sliding ? expired : NULL};
     uint8_t *got = job.partials = fenced(&p->fence, count * bytes);
     p->fast.attend_page(&job);
     uint8_t *want = job.partials = fenced(&p->fence, count * bytes);
@@ -223,6 +228,7 @@ static void check_attention(pair *p, hr_type type, uint32_t size, size_t count, 
         assert_close("attention", a->values, b->values, size, 2e-5F);
         p->fast.attend_page(&job);
         assert_memory_equal(job.partials, got, bytes);
+        if (sliding) job.expired++;
     }
     check_and_free(&p->fence);
 }
@@ -231,9 +237,9 @@ static void attention(void **state) {
     static const uint32_t cases[][3] = {
         {24, 1, 1}, {64, 8, 256}, {80, 11, 17}, {256, 7, 250}, {40, HR_PAGE_QUERIES, 100}};
     pair p = kernels_for(state);
-    for (size_t i = 0; i < 2 * HR_COUNT(cases); i++)
-        check_attention(&p, i % 2 ? HR_F32 : HR_F16, cases[i / 2][0], cases[i / 2][1],
-                        cases[i / 2][2]);
+    for (size_t i = 0; i < 4 * HR_COUNT(cases); i++)
+        check_attention(&p, i % 2 ? HR_F32 : HR_F16, cases[i / 4][0], cases[i / 4][1],
+                        cases[i / 4][2], i & 2);
 }
 
 static void check_delta(pair *p, size_t keys, size_t size, size_t tokens) {

@@ -92,7 +92,7 @@ static void time_attention(const hr_kernels *k, size_t count) {
     double seconds = BEST_SECONDS(for (size_t p = 0; p < pages; p++) {
                          const uint8_t *keys = kv.plane[HR_CODES] + p * PAGE_BYTES;
                          k->attend_page(&(hr_page_job){keys, keys + PAGE_BYTES / 2, true, SIZE,
-                                                       count, queries, visible, partials});
+                                                       count, queries, visible, partials, NULL});
                      }) /
                      (double)pages;
     printf("attention, %zu queries: %.1f GB/s, %.0f GOP/s\n", count, PAGE_BYTES / seconds / 1e9,
@@ -133,6 +133,8 @@ static void time_rows(const hr_kernels *k) {
     TIME_ROW(scale, y, x, 2, x, N);
     TIME_ROW(mix, y, 1, x, 1, N);
     TIME_ROW(silu_gate, y, x, x, N);
+    TIME_ROW(gelu_gate, y, x, x, N);
+    TIME_ROW(soft_cap, y, x, 30, N);
     TIME_ROW(sigmoid_gate, y, x, x, N);
     TIME_ROW(convolve, y, taps, x, 0, 4, N);
     TIME_ROW(finite, x, N);

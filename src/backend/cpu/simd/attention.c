@@ -83,9 +83,12 @@ static void multiply_strips(bool halves, strip_job job, size_t count, size_t hei
     }
 }
 
-/* Turns the visible scores into weights, and the rest up to `depth` into zeros. */
-static void softmax(float *scores, size_t visible, size_t depth, hr_partial *out) {
+/* Turns the scores from `expired` to `visible` into weights, and the rest up to `depth` into zeros.
+ */
+static void softmax(float *scores, size_t expired, size_t visible, size_t depth, hr_partial *out) {
     size_t end = hr_round_up(visible, LANES);
+    for (size_t p = 0; p < expired; p++)
+        scores[p] = -INFINITY;
     for (size_t p = visible; p < end; p++)
         scores[p] = -INFINITY;
     vf largest = load(scores), sum = {0};
@@ -106,18 +109,23 @@ static void softmax(float *scores, size_t visible, size_t depth, hr_partial *out
 static void attend_page(const hr_page_job *job) {
     _Alignas(64) float scores[HR_PAGE_QUERIES][SCORE_STRIDE];
     const float *weights[HR_PAGE_QUERIES];
-    size_t count = job->query_count, size = job->head_size, depth = job->visible[count - 1];
+    size_t count = job->query_count, size = job->head_size, item = item_bytes(job->halves);
     size_t partial_bytes = hr_partial_bytes(size);
+    /* Strips that no query sees would only add zeros. */
+    size_t start = job->expired ? job->expired[0] / HR_STRIP * HR_STRIP : 0;
+    size_t depth = job->visible[count - 1] - start;
+    const uint8_t *first_key = (const uint8_t *)job->keys + start * size * item;
+    const uint8_t *first_value = (const uint8_t *)job->values + start * HR_STRIP * item;
 
-    strip_job keys = {job->queries, count, size, job->keys, scores[0], SCORE_STRIDE, NULL, 0};
+    strip_job keys = {job->queries, count, size, first_key, scores[0], SCORE_STRIDE, NULL, 0};
     multiply_strips(job->halves, keys, hr_div_up(depth, HR_STRIP), size);
     for (size_t i = 0; i < count; i++) {
-        softmax(scores[i], job->visible[i], depth,
-                (hr_partial *)(job->partials + i * partial_bytes));
+        softmax(scores[i], job->expired ? job->expired[i] - start : 0, job->visible[i] - start,
+                depth, (hr_partial *)(job->partials + i * partial_bytes));
         weights[i] = scores[i];
     }
     float *out = ((hr_partial *)job->partials)->values;
-    strip_job values = {weights, count, depth, job->values, out, partial_bytes / sizeof(float),
+    strip_job values = {weights, count, depth, first_value, out, partial_bytes / sizeof(float),
                         NULL,    0};
     multiply_strips(job->halves, values, hr_div_up(size, HR_STRIP), HR_PAGE);
 }

@@ -49,6 +49,19 @@ static void silu_gate(float *out, const float *gate, const float *x, size_t n) {
     FOR_VECTORS(n, OUT(out, silu(IN(gate)) * IN(x)));
 }
 
+INLINE vf gelu(vf x) {
+    return x *
+           sigmoid(x * v_fma(x * x, splat(2 * 0.79788456F * 0.044715F), splat(2 * 0.79788456F)));
+}
+
+static void gelu_gate(float *out, const float *gate, const float *x, size_t n) {
+    FOR_VECTORS(n, OUT(out, gelu(IN(gate)) * IN(x)));
+}
+
+static void soft_cap(float *out, const float *x, float limit, size_t n) {
+    FOR_VECTORS(n, OUT(out, v_fma(sigmoid(IN(x) * (2 / limit)), splat(2 * limit), splat(-limit))));
+}
+
 static void sigmoid_gate(float *out, const float *gate, const float *x, size_t n) {
     FOR_VECTORS(n, OUT(out, sigmoid(IN(gate)) * IN(x)));
 }
@@ -135,6 +148,8 @@ void ISA(kernels)(hr_kernels *kernels) {
     kernels->scale = scale;
     kernels->mix = mix;
     kernels->silu_gate = silu_gate;
+    kernels->gelu_gate = gelu_gate;
+    kernels->soft_cap = soft_cap;
     kernels->sigmoid_gate = sigmoid_gate;
     kernels->to_halves = to_halves;
     kernels->finite = all_finite;
