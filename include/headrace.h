@@ -79,6 +79,8 @@ typedef struct hr_model_options {
     bool buffered;      /* read through the page cache even where direct I/O works */
     hr_progress_fn *progress;
     void *progress_user;
+    const char *draft;  /* "auto": whatever pays; "off"; "lookup" or "mtp": drafts of full length */
+    uint32_t draft_max; /* most tokens in a draft, up to 15; default 7, or 2 for "mtp" */
 } hr_model_options;
 
 /* Reads the headers and the tokenizer of a GGUF file (any shard) or a Hugging Face or MLX folder,
@@ -137,6 +139,7 @@ typedef struct hr_stats {
     uint64_t expert_hits, expert_misses; /* an expert counts once a pass, whatever the rows */
     uint64_t kv_bytes;                   /* held by all sessions now, recurrent state apart */
     uint64_t peak_rss_bytes;
+    uint64_t drafted, accepted; /* tokens that a pass verified, and those of them that were right */
 } hr_stats;
 
 HR_API void hr_model_get_stats(const hr_model *model, hr_stats *stats);
@@ -183,7 +186,8 @@ typedef struct hr_step {
 /* Feeds the sessions together, as hr_sessions_feed does, then has each one's next token picked.
  * A session may draft the tokens to come and run them in the same pass; `pick` is then called again
  * for as long as it chooses what was drafted. It sees the logits that it would see without drafts,
- * so the reply is the same. Every picked token but the last is appended to the session. */
+ * so the reply is the same. Every picked token but the last is appended to the session.
+ * A failure takes all of the step back, whatever was picked. */
 HR_API bool hr_sessions_step(const hr_step steps[], size_t count, hr_error *err);
 
 /* One value a vocabulary entry, following the last token fed. Valid until the session changes.

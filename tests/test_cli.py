@@ -87,7 +87,7 @@ def test_version_and_no_arguments(headrace):
         ("run M --seed 99999999999999999999", "whole number"),
         ("run M --temp nan", "a number"),
         ("run M --temp 0,7", "a number"),
-        ("run M --draft mtp", "auto|off"),
+        ("run M --draft-max 0", "--draft-max"),
         ("run M -p a -f b", "not both"),
         ("run M -p a --think --no-think", "not both"),
         ("run M -p a --raw --system b", "leave out --raw"),

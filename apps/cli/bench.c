@@ -40,10 +40,8 @@ static bool feed_random(benchmark *b, size_t count, hr_error *err) {
 
 static void choose_next_ids(benchmark *b) {
     for (size_t lane = 0; lane < b->lanes; lane++) {
-        const hr_session *session = b->sessions[lane];
-        b->ids[lane][0] = hr_session_logits(session)
-                              ? hr_engine_sample(&b->engine, b->greedy, session)
-                              : random_id(b);
+        const float *logits = hr_session_logits(b->sessions[lane]);
+        b->ids[lane][0] = logits ? hr_engine_sample(&b->engine, b->greedy, logits) : random_id(b);
         b->counts[lane] = 1;
     }
 }

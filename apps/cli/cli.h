@@ -11,7 +11,7 @@ typedef struct hr_settings {
     double start; /* when the program began, by hr_cli_now */
     const char *model, *revision;
     hr_model_options options;
-    const char *draft;
+
     hr_sampling sampling; /* what is unset comes from the model */
 
     const char *prompt, *file, *system;

@@ -91,9 +91,9 @@ void hr_engine_end(const hr_engine *engine, hr_work *work, uint64_t tokens) {
     add_counters(engine, work, +1);
 }
 
-hr_token hr_engine_sample(hr_engine *engine, hr_sampler *sampler, const hr_session *session) {
+hr_token hr_engine_sample(hr_engine *engine, hr_sampler *sampler, const float *logits) {
     double start = hr_cli_now();
-    hr_token token = hr_sample(sampler, hr_session_logits(session));
+    hr_token token = hr_sample(sampler, logits);
     engine->sampling_seconds += hr_cli_now() - start;
     engine->samples++;
     return token;

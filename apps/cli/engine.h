@@ -38,7 +38,7 @@ void hr_engine_begin(const hr_engine *engine, hr_work *work);
 void hr_engine_end(const hr_engine *engine, hr_work *work, uint64_t tokens);
 
 /* hr_sample, timed. */
-hr_token hr_engine_sample(hr_engine *engine, hr_sampler *sampler, const hr_session *session);
+hr_token hr_engine_sample(hr_engine *engine, hr_sampler *sampler, const float *logits);
 
 /* Tokens a second, or 0 if there were none. */
 double hr_work_rate(const hr_work *work);

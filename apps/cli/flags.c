@@ -118,7 +118,10 @@ static const flag flags[] = {
      "how weights are read: auto, uring or pread"},
     {"--buffered", 0, SWITCH, "", AT(options.buffered), ENGINE,
      "read through the page cache, not by direct I/O"},
-    {"--draft", 0, CHOICE, "auto|off", AT(draft), ENGINE, "there is no drafter: both mean none"},
+    {"--draft", 0, TEXT, "NAME", AT(options.draft), ENGINE,
+     "guess tokens ahead: auto, off, lookup or mtp"},
+    {"--draft-max", 0, POSITIVE, "N", AT(options.draft_max), ENGINE,
+     "most tokens in a guess (default 7; 2 with mtp)"},
 
     PART("General"),
     {"--revision", 0, TEXT, "REV", AT(revision), ALL,

@@ -87,8 +87,8 @@ json_t *hr_report_work(const hr_engine *engine) {
     hr_report_count(report, "disk_bytes", stats.disk_bytes);
     hr_report_count(report, "expert_hits", stats.expert_hits);
     hr_report_count(report, "expert_misses", stats.expert_misses);
-    hr_report_count(report, "drafted", 0);
-    hr_report_count(report, "accepted", 0);
+    hr_report_count(report, "drafted", stats.drafted);
+    hr_report_count(report, "accepted", stats.accepted);
     hr_report_text(report, "device", engine->info.device);
     hr_report_text(report, "isa", engine->info.isa);
     hr_report_text(report, "reader", engine->info.reader);
@@ -162,6 +162,9 @@ void hr_report_print_stats(const json_t *report) {
                 hr_report_get(report, "first_token_seconds"));
     print_pass(report, "prefill");
     print_pass(report, "decode");
+    if (hr_report_get(report, "drafted") > 0)
+        fprintf(stderr, "%-12s %.0f tokens, of which %.0f were right\n", "drafts",
+                hr_report_get(report, "drafted"), hr_report_get(report, "accepted"));
     fprintf(stderr, "%-12s %s read in all (%s)\n", "disk", size_of(report, "disk_bytes").text,
             json_string_value(json_object_get(report, "reader")));
     fprintf(stderr, "%-12s peak RSS %s of %s; keys and values %s\n", "memory",

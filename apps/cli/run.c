@@ -27,6 +27,8 @@ typedef struct reply {
     size_t pending_length;
     const char *ending; /* "stop", "length" or "context"; NULL until then */
     double first_token_seconds;
+    hr_error *err;
+    bool failed; /* inside a pick */
 } reply;
 
 /* ---- Text ---------------------------------------------------------------------------------- */
@@ -71,37 +73,39 @@ static void take_token(reply *r, hr_token token) {
 
 /* ---- Generation ---------------------------------------------------------------------------- */
 
-static bool choose_next(reply *r, hr_error *err) {
-    hr_token token = hr_engine_sample(&r->engine, r->sampler, r->session);
+static bool pick(void *user, const float *logits, hr_token *token) {
+    reply *r = user;
+    double start = hr_cli_now();
+    *token = hr_engine_sample(&r->engine, r->sampler, logits);
     if (!r->count) r->first_token_seconds = hr_cli_now() - r->settings->start;
-    if (!r->settings->ignore_eos && hr_token_is_stop(r->tokenizer, token)) {
+    if (!r->settings->ignore_eos && hr_token_is_stop(r->tokenizer, *token)) {
         r->ending = "stop";
-        return true;
+    } else {
+        take_token(r, *token);
+        if (r->count == r->settings->max_tokens)
+            r->ending = "length";
+        else if (r->prompt.count + r->count > r->engine.info.context)
+            r->ending = "context";
+        r->failed = !print_new_text(r, r->err);
     }
-    take_token(r, token);
-    if (r->count == r->settings->max_tokens)
-        r->ending = "length";
-    else if (r->prompt.count + r->count > r->engine.info.context)
-        r->ending = "context";
-    return print_new_text(r, err);
+    r->engine.decode.seconds -= hr_cli_now() - start;
+    return !r->ending && !r->failed;
 }
 
 static bool decode(reply *r, hr_error *err) {
-    hr_work *work = &r->engine.decode;
-    uint64_t passes = 0;
+    hr_token last;
+    hr_step step = {sizeof step, r->session, &last, 1, pick, r};
     bool ok = true;
-    hr_engine_begin(&r->engine, work);
-    while (ok && !r->ending) {
-        double start = hr_cli_now();
-        ok = choose_next(r, err);
-        work->seconds -= hr_cli_now() - start;
-        if (!ok || r->ending) break;
-        ok = hr_session_feed(r->session, &r->tokens[r->count - 1], 1, err);
-        passes++;
+    r->err = err;
+    hr_engine_begin(&r->engine, &r->engine.decode);
+    if (!r->ending) pick(r, hr_session_logits(r->session), &last);
+    while (ok && !r->ending && !r->failed) {
+        last = r->tokens[r->count - 1];
+        ok = hr_sessions_step(&step, 1, err);
     }
-    hr_engine_end(&r->engine, work, passes);
+    hr_engine_end(&r->engine, &r->engine.decode, hr_session_length(r->session) - r->prompt.count);
     if (r->pending_length) append(r, REPLACEMENT, strlen(REPLACEMENT));
-    ok = ok && print_new_text(r, err);
+    ok = ok && !r->failed && print_new_text(r, err);
     hr_terminal_end_line();
     return ok;
 }

@@ -28,6 +28,7 @@ typedef struct hr_run {
     uint32_t first_row, rows;
     uint32_t position;        /* of the first row */
     const hr_token *sequence; /* its tokens by position, up to the last row */
+    uint32_t tentative;       /* its last rows, a draft: the next run may start at any of them */
 } hr_run;
 
 typedef struct hr_batch {
@@ -190,6 +191,7 @@ typedef struct hr_backend_options {
     const char *isa; /* NULL or "auto" for the best */
     uint32_t threads;
     hr_type kv;
+    uint32_t draft; /* most tentative rows in a run */
 } hr_backend_options;
 
 hr_backend *hr_cpu_backend(const hr_geometry *geometry, hr_store *store,

@@ -1,8 +1,9 @@
 /* All that a model remembers of one sequence, in a back end's memory and in its own layout.
  *
- * Keys and values are stored by position, so they can be cut anywhere. Recurrent state stands at
- * one position and cannot step back: it returns to a checkpoint, or to the start. The rings of
- * sliding layers count as recurrent, but forgive the loss of the last HR_RING_SLACK rows of a pass.
+ * Keys and values are stored by position, so they can be cut anywhere. Recurrent state, which
+ * includes the rings of sliding layers, stands at one position and cannot step back: it returns to
+ * a checkpoint, or to the start. The one exception is a draft: to forget tentative rows of the last
+ * run, it is enough to lower the length.
  */
 #ifndef HR_BACKEND_STATE_H
 #define HR_BACKEND_STATE_H
@@ -11,7 +12,7 @@
 
 struct hr_backend;
 
-enum { HR_RING_SLACK = 16 };
+enum { HR_MAX_DRAFT = 15, HR_RING_SLACK = HR_MAX_DRAFT + 1 };
 
 typedef struct hr_state_layout {
     size_t page_bytes; /* HR_PAGE_TOKENS keys and values of every attention layer */

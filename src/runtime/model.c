@@ -52,6 +52,26 @@ static bool check_options(hr_model *model, const hr_model_options *o, hr_reader_
     return true;
 }
 
+static bool check_drafting(hr_drafting *drafting, const hr_model_options *o, hr_error *err) {
+    static const char *const modes[] = {"auto", "off", "lookup", "mtp", NULL};
+    static const uint32_t usual_length[] = {7, 0, 7, 2};
+    int mode;
+    if (!choose("--draft", o->draft, modes, "auto, off, lookup or mtp", &mode, err) ||
+        !at_most("--draft-max", o->draft_max, HR_MAX_DRAFT, err))
+        return false;
+    drafting->mode = (hr_draft_mode)mode;
+    drafting->most = o->draft_max && mode != HR_DRAFT_OFF ? o->draft_max : usual_length[mode];
+    drafting->timed = true;
+    return mode != HR_DRAFT_MTP ||
+           hr_fail(err, HR_ERROR_UNSUPPORTED, "this model has no MTP head; use --draft lookup");
+}
+
+/* A second row shares the dense weights with the first, but few of its experts. */
+static double row_share(const hr_model *model) {
+    if (!model->geometry->experts) return 0.3;
+    return model->plan.resident ? 0.45 : 0.8;
+}
+
 static size_t batch_bytes(void *model, uint32_t rows) {
     return hr_workspace_bytes(model, rows);
 }
@@ -87,11 +107,13 @@ static bool open_model(hr_model *model, const char *path, const hr_model_options
                        hr_error *err) {
     uint64_t peak_before = hr_peak_resident_bytes();
     hr_reader_kind reader;
-    if (!check_options(model, o, &reader, err) || !(model->source = hr_source_open(path, err)) ||
+    if (!check_options(model, o, &reader, err) || !check_drafting(&model->drafting, o, err) ||
+        !(model->source = hr_source_open(path, err)) ||
         !(model->catalogue = hr_catalogue_open(model->source, err)))
         return false;
     model->geometry = hr_catalogue_geometry(model->catalogue);
-    hr_backend_options backend = {.isa = o->isa, .threads = model->threads, .kv = model->kv};
+    hr_backend_options backend = {
+        .isa = o->isa, .threads = model->threads, .kv = model->kv, .draft = model->drafting.most};
     if (!hr_store_open(&model->store, model->source, model->catalogue, reader, o->buffered, err) ||
         !hr_network_build(&model->network, model->catalogue, &model->store, err) ||
         !(model->backend = hr_cpu_backend(model->geometry, &model->store, &backend, err)))
@@ -149,6 +171,7 @@ bool hr_model_load(hr_model *model, hr_error *err) {
     if (model->loaded) return true;
     model->loaded = load(model, err) && hr_reader_unchanged(model->store.reader, err);
     if (!model->loaded) hr_store_unload(&model->store);
+    hr_forecast_init(&model->drafting.forecast, row_share(model));
     return model->loaded;
 }
 

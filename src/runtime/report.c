@@ -102,6 +102,8 @@ void hr_model_get_stats(const hr_model *model, hr_stats *stats) {
                     .expert_hits = counts.hits,
                     .expert_misses = counts.misses,
                     .kv_bytes = model->kv_bytes,
+                    .drafted = model->drafting.drafted,
+                    .accepted = model->drafting.accepted,
                     .peak_rss_bytes = hr_peak_resident_bytes()};
     hr_copy_sized(stats, &all);
 }

@@ -105,7 +105,7 @@ static void lay_out_state(hr_cpu *cpu, const hr_geometry *g, hr_state_layout *la
         uint32_t ring = cpu->ring_pages[layer] = hr_cpu_ring_pages(g, layer);
         size_t *end = delta || ring ? &layout->recurrent_bytes : &layout->page_bytes;
         layout->offset[layer] = *end;
-        *end += delta ? hr_cpu_recurrent_bytes(&g->delta)
+        *end += delta ? hr_cpu_recurrent_bytes(cpu, &g->delta)
                       : HR_MAX(ring, 1) * hr_cpu_page_bytes(cpu, hr_attention_of(g, layer));
     }
 }
@@ -120,6 +120,7 @@ hr_backend *hr_cpu_backend(const hr_geometry *geometry, hr_store *store,
         return NULL;
     }
     cpu->store = store;
+    cpu->draft = options->draft;
     cpu->threads = options->threads;
     cpu->halves = options->kv == HR_F16;
     cpu->backend = (hr_backend){.device = "cpu",

@@ -14,6 +14,7 @@ typedef struct hr_cpu {
     hr_store *store;
     hr_pool *pool;
     uint32_t threads;
+    uint32_t draft;                     /* most tentative rows in a run */
     bool halves;                        /* keys and values are f16 */
     uint32_t ring_pages[HR_MAX_LAYERS]; /* 0 for a layer that keeps every position */
 } hr_cpu;
@@ -110,6 +111,6 @@ void hr_cpu_experts(hr_pass *pass, const hr_experts *op);
 
 size_t hr_cpu_page_bytes(const hr_cpu *cpu, const hr_attention_shape *shape);
 uint32_t hr_cpu_ring_pages(const hr_geometry *g, uint32_t layer);
-size_t hr_cpu_recurrent_bytes(const hr_delta_shape *shape);
+size_t hr_cpu_recurrent_bytes(const hr_cpu *cpu, const hr_delta_shape *shape);
 
 #endif

@@ -79,6 +79,7 @@ typedef struct hr_product {
 
 enum {
     HR_STRIP = 32,
+    HR_MAX_STRIP_ROWS = 512,
     HR_PAGE = 256,       /* positions in a page */
     HR_PAGE_QUERIES = 48 /* most queries in a call */
 };
@@ -116,6 +117,7 @@ typedef struct hr_delta_job {
     const float *q, *k; /* [tokens][key_size] */
     float *v;           /* [tokens][value_size in whole strips] */
     const float *decay, *beta;
+    size_t tentative; /* the last tokens, which leave the state as it was */
 } hr_delta_job;
 
 typedef struct hr_kernels hr_kernels;

@@ -140,24 +140,32 @@ static void attend_page(const hr_page_job *job) {
                      (hr_partial *)(job->partials + i * hr_partial_bytes(job->head_size)));
 }
 
-static void delta_steps(const hr_delta_job *job) {
-    size_t keys = job->key_size, width = hr_round_up(job->value_size, HR_STRIP);
-    for (size_t t = 0; t < job->tokens; t++) {
+static void delta_column(const hr_delta_job *job, float *column, float *v, size_t width) {
+    size_t keys = job->key_size;
+    float s[HR_MAX_STRIP_ROWS];
+    for (size_t r = 0; r < keys; r++)
+        s[r] = column[r * HR_STRIP];
+    for (size_t t = 0; t < job->tokens; t++, v += width) {
         const float *q = job->q + t * keys, *k = job->k + t * keys;
-        for (size_t c = 0; c < width; c++) {
-            float *column = job->state + hr_strip_index(keys, 0, c), recalled = 0, out = 0;
-            for (size_t r = 0; r < keys; r++) {
-                column[r * HR_STRIP] *= job->decay[t];
-                recalled += column[r * HR_STRIP] * k[r];
-            }
-            float change = job->beta[t] * (job->v[t * width + c] - recalled);
-            for (size_t r = 0; r < keys; r++) {
-                column[r * HR_STRIP] += k[r] * change;
-                out += column[r * HR_STRIP] * q[r];
-            }
-            job->v[t * width + c] = out;
+        float recalled = 0, out = 0;
+        for (size_t r = 0; r < keys; r++) {
+            s[r] *= job->decay[t];
+            recalled += s[r] * k[r];
         }
+        float change = job->beta[t] * (*v - recalled);
+        for (size_t r = 0; r < keys; r++) {
+            s[r] += k[r] * change;
+            out += s[r] * q[r];
+            if (t + job->tentative < job->tokens) column[r * HR_STRIP] = s[r];
+        }
+        *v = out;
     }
+}
+
+static void delta_steps(const hr_delta_job *job) {
+    size_t width = hr_round_up(job->value_size, HR_STRIP);
+    for (size_t c = 0; c < width; c++)
+        delta_column(job, job->state + hr_strip_index(job->key_size, 0, c), job->v + c, width);
 }
 
 static void scale(float *out, const float *x, float by, const float *weight, size_t n) {

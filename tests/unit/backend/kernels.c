@@ -263,9 +263,14 @@ static void check_delta(pair *p, size_t keys, size_t size, size_t tokens) {
     for (size_t t = 0; t < tokens; t++)
         p->fast.delta_steps(&(hr_delta_job){one.state, keys, size, 1, one.q + t * keys,
                                             one.k + t * keys, one.v + t * width, one.decay + t,
-                                            one.beta + t});
+                                            one.beta + t, 0});
     assert_same_bits("delta state", one.state, fast.state, cells);
     assert_same_bits("delta output", one.v, fast.v, outputs);
+    one.tentative = plain.tentative = tokens;
+    p->fast.delta_steps(&one);
+    p->plain.delta_steps(&plain);
+    assert_same_bits("state after tentative steps", one.state, fast.state, cells);
+    assert_close("state after tentative steps", fast.state, plain.state, cells, 4e-6F);
     check_and_free(f);
 }
 

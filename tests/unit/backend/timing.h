@@ -112,7 +112,7 @@ static void time_delta(const hr_kernels *k, size_t tokens) {
     for (size_t t = 0; t < tokens; t++)
         rates[t] = 1;
     double seconds = BEST_SECONDS(for (size_t h = 0; h < heads; h++) k->delta_steps(&(hr_delta_job){
-                         state + h * STATE, SIZE, SIZE, tokens, q, q, v, rates, rates})) /
+                         state + h * STATE, SIZE, SIZE, tokens, q, q, v, rates, rates, 0})) /
                      (double)heads;
     printf("delta net, %zu tokens: %.1f GB/s, %.0f GOP/s\n", tokens,
            STATE * sizeof(float) / seconds / 1e9, (double)(7 * tokens * STATE) / seconds / 1e9);

@@ -60,12 +60,18 @@ INLINE void step(const hr_delta_job *job, size_t token, float *strip, float *val
 }
 
 static void delta_steps(const hr_delta_job *job) {
+    _Alignas(64) float spare[HR_MAX_STRIP_ROWS * HR_STRIP];
     size_t width = hr_round_up(job->value_size, HR_STRIP);
     for (size_t column = 0; column < width; column += HR_STRIP) {
         float *strip = job->state + column * job->key_size;
-        step(job, 0, strip, job->v + column, true);
-        for (size_t token = 1; token < job->tokens; token++)
-            step(job, token, strip, job->v + token * width + column, false);
+        for (size_t token = 0; token < job->tokens; token++) {
+            if (token + job->tentative == job->tokens)
+                strip = memcpy(spare, strip, job->key_size * HR_STRIP * sizeof(float));
+            if (token == 0)
+                step(job, 0, strip, job->v + column, true);
+            else
+                step(job, token, strip, job->v + token * width + column, false);
+        }
     }
 }
 

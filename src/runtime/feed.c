@@ -1,0 +1,244 @@
+#include "runtime/feed.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#define EACH_LANE(lane, f)                                                                         \
+    for (hr_lane *lane = (f)->lanes; lane < (f)->lanes + (f)->lane_count; lane++)
+
+/* ---- Batches ------------------------------------------------------------------------------- */
+
+static size_t behind(const hr_session *session) {
+    return session->length - session->state.length;
+}
+
+static bool wants_logits(const hr_feed *f, const hr_lane *lane, size_t position) {
+    if (!lane->step.count) return false;
+    return position + 1 >= lane->step.session->length ||
+           (f->receive && position >= lane->length_before);
+}
+
+/* A draft goes with the last token before it, as far as the batch has room. */
+static void fill_batch(hr_feed *f, uint32_t capacity) {
+    hr_batch batch = {.tokens = f->tokens, .runs = f->runs, .wanted = f->wanted};
+    EACH_LANE (lane, f) {
+        hr_session *session = lane->step.session;
+        uint32_t firm = (uint32_t)HR_MIN(behind(session), capacity - batch.rows);
+        if (!firm) continue;
+        lane->draft.count = HR_MIN(lane->draft.count, capacity - batch.rows - firm);
+        hr_run run = {.state = &session->state,
+                      .first_row = batch.rows,
+                      .rows = firm + lane->draft.count,
+                      .position = session->state.length,
+                      .sequence = session->tokens,
+                      .tentative = lane->draft.count};
+        f->owners[batch.run_count] = lane;
+        f->runs[batch.run_count++] = run;
+        for (uint32_t at = run.position; at < run.position + run.rows; at++, batch.rows++) {
+            f->tokens[batch.rows] = session->tokens[at];
+            if (wants_logits(f, lane, at)) f->wanted[batch.wanted_count++] = batch.rows;
+        }
+    }
+    f->pass.batch = batch;
+}
+
+/* If the caller picks the drafted token, it joins the session, and so the next row counts too. */
+static void pick(hr_feed *f, hr_lane *lane) {
+    hr_session *session = lane->step.session;
+    hr_stopwatch *watch = f->pass.stopwatch;
+    double start = hr_now();
+    lane->picking = lane->step.pick(lane->step.user, session->logits, &lane->picked) &&
+                    lane->accepted < lane->draft.count &&
+                    lane->picked == lane->draft.tokens[lane->accepted];
+    lane->accepted += lane->picking;
+    session->length += lane->picking;
+    double seconds = hr_now() - start; /* the caller's, and no phase's */
+    f->picking_seconds += seconds;
+    watch->since += seconds;
+}
+
+static void deliver(hr_feed *f, uint32_t row, const float *logits) {
+    const hr_run *run = f->runs;
+    while (row >= run->first_row + run->rows)
+        run++;
+    hr_lane *lane = f->owners[run - f->runs];
+    hr_session *session = lane->step.session;
+    size_t position = run->position + row - run->first_row;
+    if (position + 1 == session->length) {
+        memcpy(session->logits, logits, f->model->geometry->vocabulary * sizeof *logits);
+        session->has_logits = true;
+        if (lane->picking) pick(f, lane);
+    }
+    if (f->receive && !f->receive(f->user, position - lane->length_before, logits))
+        hr_set_error(&f->pass.error, HR_ERROR_CANCELLED, "scoring was cancelled");
+}
+
+static bool report_layer(void *user, uint32_t layer) {
+    const hr_feed *f = user;
+    const hr_model *model = f->model;
+    uint64_t done = f->done + (uint64_t)f->pass.batch.rows * (layer + 1) / model->geometry->layers;
+    return model->progress(model->progress_user, HR_STAGE_PROMPT, done, f->total);
+}
+
+static void run_batch(hr_feed *f) {
+    hr_model *model = f->model;
+    hr_pass *pass = &f->pass;
+    pass->used = 0;
+    uint64_t read_before = hr_reader_bytes(model->store.reader);
+    hr_buffer hidden = hr_network_trunk(&model->network, pass);
+    if (hr_reader_bytes(model->store.reader) != read_before)
+        hr_reader_unchanged(model->store.reader, &pass->error);
+    for (uint32_t first = 0; first < hidden.rows; first += HR_HEAD_ROWS) {
+        size_t mark = pass->used;
+        hr_buffer some = hr_buffer_rows(hidden, first, HR_MIN(hidden.rows - first, HR_HEAD_ROWS));
+        const float *logits =
+            model->backend->fetch(pass, hr_network_head(&model->network, pass, some));
+        hr_pass_enter(pass, HR_PHASE_OTHER);
+        for (uint32_t i = 0; i < some.rows && hr_pass_live(pass); i++)
+            deliver(f, f->wanted[first + i], logits + (size_t)i * model->geometry->vocabulary);
+        pass->used = mark;
+    }
+    for (uint32_t i = 0; i < pass->batch.run_count; i++) {
+        const hr_run *run = &f->runs[i];
+        run->state->torn = !hr_pass_live(pass);
+        if (run->state->torn) continue;
+        run->state->length += run->rows - run->tentative + f->owners[i]->accepted;
+        f->done += run->rows - run->tentative;
+    }
+}
+
+static bool run_batches(hr_feed *f, uint32_t capacity, bool drafts, hr_error *err) {
+    hr_model *model = f->model;
+    hr_pass *pass = &f->pass;
+    *pass =
+        (hr_pass){.backend = model->backend,
+                  .workspace = model->workspace,
+                  .stopwatch = &model->stopwatch,
+                  .layer_done = model->progress && f->total > f->lane_count ? report_layer : NULL,
+                  .user = f};
+    if ((f->tokens = hr_alloc(capacity, sizeof *f->tokens, &pass->error)) &&
+        (f->wanted = hr_alloc(capacity, sizeof *f->wanted, &pass->error)) &&
+        (f->runs = hr_alloc(f->lane_count, sizeof *f->runs, &pass->error)) &&
+        (f->owners = hr_alloc(f->lane_count, sizeof(hr_lane *), &pass->error))) {
+        if (drafts) hr_feed_draft(f);
+        double start = hr_now();
+        while (hr_pass_live(pass) && f->done < f->total) {
+            fill_batch(f, capacity);
+            run_batch(f);
+        }
+        if (drafts && hr_pass_live(pass)) hr_feed_learn(f, hr_now() - start - f->picking_seconds);
+    }
+    hr_pass_enter(pass, HR_PHASE_OTHER);
+    free(f->tokens);
+    free(f->wanted);
+    free(f->runs);
+    free(f->owners);
+    if (!hr_pass_live(pass) && err) *err = pass->error;
+    return hr_pass_live(pass);
+}
+
+/* A pass that reads a prompt is bound by arithmetic, so a draft in it would gain little. */
+static bool may_draft(const hr_feed *f) {
+    bool picks = false;
+    EACH_LANE (lane, f) {
+        if (behind(lane->step.session) != 1) return false;
+        picks |= lane->picking;
+    }
+    return picks && f->model->drafting.most;
+}
+
+static bool reserve_pages(const hr_feed *f, size_t extra, hr_error *err) {
+    EACH_LANE (lane, f) {
+        size_t length = HR_MIN(lane->step.session->length + extra, f->model->plan.context);
+        if (!hr_session_reserve(lane->step.session, length, err)) return false;
+    }
+    return true;
+}
+
+/* Brings every session's state up to the end of its tokens, in batches of equal size. Pages come
+ * first, and the batch makes do with what they leave. */
+static bool catch_up(hr_feed *f, hr_error *err) {
+    hr_model *model = f->model;
+    model->stopwatch.since = hr_now();
+    model->stopwatch.phase = HR_PHASE_OTHER;
+    EACH_LANE (lane, f)
+        f->total += behind(lane->step.session);
+    if (!f->total) return true;
+    bool drafts = may_draft(f) && reserve_pages(f, model->drafting.most, NULL);
+    size_t step_rows = f->lane_count * (1 + model->drafting.most);
+    size_t rows = drafts ? step_rows : f->total;
+    uint32_t capacity = (uint32_t)hr_div_up(rows, hr_div_up(rows, model->plan.batch));
+    bool ok = reserve_pages(f, 0, err) && hr_workspace_reserve(model, &capacity, err) &&
+              run_batches(f, capacity, drafts && capacity > f->lane_count, err);
+    hr_workspace_trim(model, (uint32_t)HR_MAX(HR_LEAST_BATCH, step_rows));
+    return ok;
+}
+
+/* ---- Feeding ------------------------------------------------------------------------------- */
+
+static bool admit(const hr_feed *f, hr_lane *lane, hr_error *err) {
+    const hr_step *step = &lane->step;
+    for (const hr_lane *other = f->lanes; other < lane; other++)
+        if (other->step.session == step->session || step->session->model != f->model)
+            return hr_fail(err, HR_ERROR_ARGUMENT,
+                           "sessions fed together must differ, and share a model");
+    if (step->pick && !step->count)
+        return hr_fail(err, HR_ERROR_ARGUMENT, "a step that picks a token must feed one first");
+    lane->length_before = step->session->length;
+    lane->picking = step->pick;
+    return hr_session_append(step->session, step->tokens, step->count, err);
+}
+
+static bool run_feed(hr_feed *f, hr_error *err) {
+    f->model = f->lanes->step.session->model;
+    if (!hr_model_is_idle(f->model, err)) return false;
+    EACH_LANE (lane, f) {
+        if (admit(f, lane, err)) continue;
+        while (lane-- > f->lanes)
+            lane->step.session->length = lane->length_before;
+        return false;
+    }
+    f->model->busy = true;
+    bool ok = catch_up(f, err);
+    f->model->busy = false;
+    EACH_LANE (lane, f)
+        if (!ok) hr_session_cut(lane->step.session, lane->length_before);
+    return ok;
+}
+
+bool hr_sessions_step(const hr_step steps[], size_t count, hr_error *err) {
+    if (!count) return true;
+    hr_feed f = {.lanes = hr_alloc(count, sizeof(hr_lane), err), .lane_count = count};
+    bool ok = f.lanes;
+    for (size_t i = 0; ok && i < count; i++) {
+        f.lanes[i].step.size = sizeof(hr_step);
+        ok = hr_take_sized(&f.lanes[i].step, (const char *)steps + i * steps->size, "hr_step", err);
+    }
+    ok = ok && run_feed(&f, err);
+    free(f.lanes);
+    return ok;
+}
+
+bool hr_sessions_feed(hr_session *const sessions[], const hr_token *const tokens[],
+                      const size_t counts[], size_t session_count, hr_error *err) {
+    if (!session_count) return true;
+    hr_feed f = {.lanes = hr_alloc(session_count, sizeof(hr_lane), err),
+                 .lane_count = session_count};
+    for (size_t i = 0; f.lanes && i < session_count; i++)
+        f.lanes[i].step =
+            (hr_step){.session = sessions[i], .tokens = tokens[i], .count = counts[i]};
+    bool ok = f.lanes && run_feed(&f, err);
+    free(f.lanes);
+    return ok;
+}
+
+bool hr_session_score(hr_session *session, const hr_token *tokens, size_t count,
+                      hr_logits_fn *receive, void *user, hr_error *err) {
+    hr_lane lane = {.step = {.session = session, .tokens = tokens, .count = count}};
+    hr_feed f = {.lanes = &lane, .lane_count = 1, .receive = receive, .user = user};
+    return run_feed(&f, err);
+}
+
+bool hr_session_feed(hr_session *session, const hr_token *tokens, size_t count, hr_error *err) {
+    return hr_session_score(session, tokens, count, NULL, NULL, err);
+}

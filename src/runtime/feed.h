@@ -1,0 +1,41 @@
+/* One call that takes sessions' new tokens through the model, in as many batches as they need. */
+#ifndef HR_RUNTIME_FEED_H
+#define HR_RUNTIME_FEED_H
+
+#include "runtime/session.h"
+
+/* One session's part. A draft lies in the session's token array, just past its length. */
+typedef struct hr_lane {
+    hr_step step;
+    size_t length_before;
+    hr_draft draft;
+    uint32_t accepted;
+    bool picking;    /* the next logits go to step.pick */
+    hr_token picked; /* last */
+} hr_lane;
+
+typedef struct hr_feed {
+    hr_model *model;
+    hr_lane *lanes;
+    size_t lane_count;
+    hr_logits_fn *receive; /* with one lane only */
+    void *user;
+    uint64_t done, total; /* tokens, without drafts */
+    double picking_seconds;
+
+    /* The present batch. */
+    hr_pass pass;
+    hr_token *tokens;
+    uint32_t *wanted;
+    hr_run *runs;
+    hr_lane **owners; /* of the runs */
+} hr_feed;
+
+/* Chooses each lane's draft, before a pass in which every lane has one new token. The pass has room
+ * for a row of each. A failure is left in the pass. */
+void hr_feed_draft(hr_feed *feed);
+
+/* Learns from what became of the drafts, and from the `seconds` that verifying them took. */
+void hr_feed_learn(hr_feed *feed, double seconds);
+
+#endif

@@ -1,0 +1,31 @@
+/* A session's token list is the truth, and its state a cache of a prefix of that list. Every feed
+ * brings the state up to the end of the list, so a rewind or a failure only has to cut both back.
+ */
+#ifndef HR_RUNTIME_SESSION_H
+#define HR_RUNTIME_SESSION_H
+
+#include "runtime/model.h"
+
+struct hr_session {
+    hr_model *model;
+    hr_state state;
+    hr_token *tokens;
+    size_t length, capacity;
+    float *logits;
+    bool has_logits;
+    size_t pages_counted; /* in the model's kv_bytes */
+};
+
+/* Fails inside one of the model's own callbacks. */
+bool hr_model_is_idle(const hr_model *model, hr_error *err);
+
+/* Adds to the token list alone, with room for a draft after it. */
+bool hr_session_append(hr_session *session, const hr_token *tokens, size_t count, hr_error *err);
+
+/* Cuts the token list and the state back, and mends a torn state. */
+void hr_session_cut(hr_session *session, size_t length);
+
+/* Gives the state pages for `length` tokens. */
+bool hr_session_reserve(hr_session *session, size_t length, hr_error *err);
+
+#endif
