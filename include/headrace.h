@@ -238,6 +238,84 @@ HR_API bool hr_chat_set(hr_chat *chat, const char *name, const char *json, hr_er
 HR_API bool hr_chat_encode(const hr_chat *chat, const hr_tokenizer *tokenizer, hr_token **tokens,
                            size_t *count, hr_error *err);
 
+/* ---- Saved state and the prefix cache ------------------------------------------------------ */
+
+/* Writes the session's tokens and state to a file, which appears whole or not at all. */
+HR_API bool hr_session_save(hr_session *session, const char *path, hr_error *err);
+
+/* Replaces what the session holds; it has no logits afterwards, and after a failure no tokens. A
+ * file of other weights or settings is an HR_ERROR_UNSUPPORTED. */
+HR_API bool hr_session_load(hr_session *session, const char *path, hr_error *err);
+
+/* Keeps what sessions have read, so that no prompt is read twice. It borrows from the model's
+ * budget, and repays whenever a session needs the room. Use it from the model's thread:
+ *
+ *     hr_prefix_cache_resume(cache, session, &prompt, err);
+ *     while ((count = hr_prefix_cache_next(cache, session, &prompt)))
+ *         hr_session_feed(session, prompt.tokens + hr_session_length(session), count, err);
+ *     ... generate ...
+ *     hr_prefix_cache_remember(cache, session, err);
+ */
+typedef struct hr_prefix_cache hr_prefix_cache;
+
+/* Zero or NULL selects the default of any field. */
+typedef struct hr_prefix_options {
+    size_t size;
+    uint64_t memory;       /* most bytes that it holds; default: a share of the budget */
+    const char *directory; /* where prefixes outlive the process; made if absent; default: none */
+    uint64_t quota;        /* most bytes there; default: 16 GiB, or half of the disk's room */
+} hr_prefix_options;
+
+/* A prompt, and the places in it where a later one may begin to differ; 0 if they are unknown.
+ * Recurrent state can be resumed only from such places. */
+typedef struct hr_prompt {
+    size_t size;
+    const hr_token *tokens;
+    size_t count;
+    size_t system_end; /* other conversations begin with so many of the tokens */
+    size_t stable_end; /* and the next turn of this one with so many */
+    size_t cached;     /* set by hr_prefix_cache_resume: the tokens that need not be read */
+    size_t fork;       /* likewise: where it parts from earlier prompts, if that is worth a stop */
+} hr_prompt;
+
+/* Sets system_end and stable_end of the prompt that hr_chat_encode made of this conversation. */
+HR_API void hr_chat_find_boundaries(const hr_chat *chat, const hr_tokenizer *tokenizer,
+                                    hr_prompt *prompt);
+
+/* A model has one at most. `options` may be NULL. */
+HR_API hr_prefix_cache *hr_prefix_cache_create(hr_model *model, const hr_prefix_options *options,
+                                               hr_error *err);
+
+/* Saves nothing: flush first. Destroy it before its model. */
+HR_API void hr_prefix_cache_destroy(hr_prefix_cache *cache);
+
+/* Makes the session hold the longest start of the prompt that it, the cache or the directory has,
+ * short of the last token. A file that cannot be used is a miss, not a failure. */
+HR_API bool hr_prefix_cache_resume(hr_prefix_cache *cache, hr_session *session, hr_prompt *prompt,
+                                   hr_error *err);
+
+/* The most of a resumed prompt to feed before asking again; 0 once all is fed. Remembers the
+ * session if it stands at a boundary. */
+HR_API size_t hr_prefix_cache_next(hr_prefix_cache *cache, hr_session *session,
+                                   const hr_prompt *prompt);
+
+/* Keeps what the session has read: after a reply, or when a prompt is given up half way. A failure
+ * harms nothing. */
+HR_API bool hr_prefix_cache_remember(hr_prefix_cache *cache, hr_session *session, hr_error *err);
+
+/* Writes what the directory lacks. Prefixes that memory has no room for are written at once. */
+HR_API bool hr_prefix_cache_flush(hr_prefix_cache *cache, hr_error *err);
+
+typedef struct hr_prefix_stats {
+    size_t size;
+    uint64_t prompt_tokens, cached_tokens; /* of all prompts that were resumed */
+    uint64_t restored_tokens;              /* read from the directory */
+    uint64_t memory_bytes;                 /* held now, with the pages that sessions share */
+    uint64_t disk_bytes, quota;
+} hr_prefix_stats;
+
+HR_API void hr_prefix_cache_get_stats(const hr_prefix_cache *cache, hr_prefix_stats *stats);
+
 /* ---- Sampling ------------------------------------------------------------------------------ */
 
 typedef struct hr_sampling {

@@ -11,6 +11,7 @@ typedef struct hr_settings {
     double start; /* when the program began, by hr_cli_now */
     const char *model, *revision;
     hr_model_options options;
+    hr_prefix_options prefix;
 
     hr_sampling sampling; /* what is unset comes from the model */
 
@@ -36,7 +37,7 @@ typedef struct hr_settings {
 typedef bool hr_command_fn(const hr_settings *settings, hr_error *err);
 hr_command_fn hr_cli_run, hr_cli_inspect, hr_cli_bench, hr_cli_eval, hr_cli_tokenize, hr_cli_pull;
 
-enum { RUN = 1, INSPECT = 2, BENCH = 4, EVAL = 8, TOKENIZE = 16, PULL = 32 };
+enum { RUN = 1, INSPECT = 2, BENCH = 4, EVAL = 8, TOKENIZE = 16, PULL = 32, CHAT = 1 << 12 };
 
 /* Those that write a file. */
 enum {

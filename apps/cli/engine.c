@@ -4,6 +4,7 @@
 #include "terminal.h"
 
 #include <inttypes.h>
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -89,6 +90,21 @@ void hr_engine_end(const hr_engine *engine, hr_work *work, uint64_t tokens) {
     work->seconds += hr_cli_now();
     work->tokens += tokens;
     add_counters(engine, work, +1);
+}
+
+hr_sampling hr_cli_choose_sampling(const hr_tokenizer *tokenizer, const hr_sampling *given) {
+    hr_sampling sampling = HR_INIT(hr_sampling);
+    hr_sampling_defaults(tokenizer, &sampling);
+    sampling.seed = given->seed;
+    if (!isnan(given->temperature)) sampling.temperature = given->temperature;
+    if (given->top_k != UNSET) sampling.top_k = given->top_k;
+    if (!isnan(given->top_p)) sampling.top_p = given->top_p;
+    if (!isnan(given->min_p)) sampling.min_p = given->min_p;
+    if (!isnan(given->repeat_penalty)) sampling.repeat_penalty = given->repeat_penalty;
+    if (!isnan(given->presence_penalty)) sampling.presence_penalty = given->presence_penalty;
+    if (!isnan(given->frequency_penalty)) sampling.frequency_penalty = given->frequency_penalty;
+    if (given->penalty_window != UNSET) sampling.penalty_window = given->penalty_window;
+    return sampling;
 }
 
 hr_token hr_engine_sample(hr_engine *engine, hr_sampler *sampler, const float *logits) {

@@ -37,6 +37,9 @@ bool hr_engine_load(hr_engine *engine, const char *what, uint64_t tokens, hr_err
 void hr_engine_begin(const hr_engine *engine, hr_work *work);
 void hr_engine_end(const hr_engine *engine, hr_work *work, uint64_t tokens);
 
+/* The model's own sampling, with what the command line gave in its place. */
+hr_sampling hr_cli_choose_sampling(const hr_tokenizer *tokenizer, const hr_sampling *given);
+
 /* hr_sample, timed. */
 hr_token hr_engine_sample(hr_engine *engine, hr_sampler *sampler, const float *logits);
 

@@ -4,7 +4,6 @@
 #include "terminal.h"
 
 #include <inttypes.h>
-#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -124,21 +123,6 @@ static bool prefill(reply *r, hr_error *err) {
 
 /* ---- The command --------------------------------------------------------------------------- */
 
-static hr_sampling choose_sampling(const hr_tokenizer *tokenizer, const hr_sampling *given) {
-    hr_sampling sampling = HR_INIT(hr_sampling);
-    hr_sampling_defaults(tokenizer, &sampling);
-    sampling.seed = given->seed;
-    if (!isnan(given->temperature)) sampling.temperature = given->temperature;
-    if (given->top_k != UNSET) sampling.top_k = given->top_k;
-    if (!isnan(given->top_p)) sampling.top_p = given->top_p;
-    if (!isnan(given->min_p)) sampling.min_p = given->min_p;
-    if (!isnan(given->repeat_penalty)) sampling.repeat_penalty = given->repeat_penalty;
-    if (!isnan(given->presence_penalty)) sampling.presence_penalty = given->presence_penalty;
-    if (!isnan(given->frequency_penalty)) sampling.frequency_penalty = given->frequency_penalty;
-    if (given->penalty_window != UNSET) sampling.penalty_window = given->penalty_window;
-    return sampling;
-}
-
 /* All that can go wrong with the user's input does so here, before any weight is read. */
 static bool prepare(reply *r, const char *text, hr_error *err) {
     const hr_settings *settings = r->settings;
@@ -147,7 +131,7 @@ static bool prepare(reply *r, const char *text, hr_error *err) {
     if (!hr_engine_open(&r->engine, settings->model, settings, err)) return false;
     r->tokenizer = hr_model_tokenizer(r->engine.model, err);
     if (!r->tokenizer || !hr_engine_admit_text(&r->engine, text, err)) return false;
-    hr_sampling sampling = choose_sampling(r->tokenizer, &settings->sampling);
+    hr_sampling sampling = hr_cli_choose_sampling(r->tokenizer, &settings->sampling);
     r->sampler = hr_sampler_create(&sampling, r->engine.info.vocabulary, err);
     if (!r->sampler) return false;
     bool ok = settings->raw ? hr_encode(r->tokenizer, text, strlen(text), HR_ENCODE_BOS,

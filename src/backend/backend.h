@@ -156,6 +156,10 @@ struct hr_backend {
     void (*release)(hr_backend *backend, void *memory, size_t bytes);
     void (*copy)(hr_backend *backend, void *to, const void *from, size_t bytes); /* NULL: zeros */
 
+    /* Copies from the host's memory to the device's, and back. */
+    void (*upload)(hr_backend *backend, void *to, const void *from, size_t bytes);
+    void (*download)(hr_backend *backend, void *to, const void *from, size_t bytes);
+
     /* Bytes a second that the device reads from `memory`. */
     double (*bandwidth)(hr_backend *backend, void *memory, size_t bytes);
 

@@ -20,11 +20,26 @@ typedef struct hr_state_layout {
     size_t offset[HR_MAX_LAYERS]; /* of each layer in a page, or in the recurrent state */
 } hr_state_layout;
 
+/* A page that has several owners is read-only: a state copies it before it writes. That makes
+ * sharing safe whatever a page holds, provided that a row writes only to the page of its own
+ * position, and nothing there depends on a later token. */
+typedef struct hr_page {
+    uint8_t *memory;
+    size_t owners;
+} hr_page;
+
+hr_page *hr_page_create(struct hr_backend *backend, hr_error *err);
+hr_page *hr_page_share(hr_page *page);
+void hr_page_release(struct hr_backend *backend, hr_page *page);
+
+size_t hr_pages_for(const hr_state_layout *layout, uint32_t tokens);
+
 typedef struct hr_state {
     struct hr_backend *backend;
     uint32_t length; /* tokens that the state stands after */
-    uint8_t **pages;
-    size_t page_count, page_capacity;
+    hr_page **shares;
+    uint8_t **pages; /* their memory, as ops want it */
+    size_t page_count, share_capacity, page_capacity;
     uint8_t *recurrent;
     bool torn; /* a pass failed half way, so `recurrent` stands nowhere */
     uint8_t *checkpoint;
@@ -34,8 +49,13 @@ typedef struct hr_state {
 bool hr_state_init(hr_state *state, struct hr_backend *backend, hr_error *err);
 void hr_state_free(hr_state *state);
 
-/* Makes room for `length` tokens. */
+/* Makes room for `length` tokens, in pages that it may write to. */
 bool hr_state_reserve(hr_state *state, uint32_t length, hr_error *err);
+
+/* Makes an empty state stand after `length` tokens, with shares of the pages and a copy of the
+ * recurrent state. */
+bool hr_state_adopt(hr_state *state, uint32_t length, hr_page *const pages[],
+                    const uint8_t *recurrent, hr_error *err);
 
 bool hr_state_checkpoint(hr_state *state, hr_error *err);
 

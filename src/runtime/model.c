@@ -122,7 +122,8 @@ static bool open_model(hr_model *model, const char *path, const hr_model_options
 
     measure_needs(model, o, peak_before);
     return hr_make_plan(&model->needs, o->memory ? o->memory : automatic_budget(), !o->memory,
-                        &model->plan, err);
+                        &model->plan, err) &&
+           hr_model_identify(model, o, err);
 }
 
 hr_model *hr_model_open(const char *path, const hr_model_options *options, hr_error *err) {

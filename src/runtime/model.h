@@ -4,6 +4,7 @@
 
 #include "model/network.h"
 #include "runtime/forecast.h"
+#include "runtime/saved.h"
 
 /* The head runs on this many rows at a time, since each row of logits can take a megabyte. */
 enum { HR_HEAD_ROWS = 16 };
@@ -36,6 +37,7 @@ struct hr_model {
     uint32_t threads;
     hr_progress_fn *progress;
     void *progress_user;
+    hr_key identity; /* of the weights, and of every setting that changes a state */
 
     hr_needs needs;
     hr_plan plan;

@@ -1,6 +1,9 @@
 /* The scratch memory of passes. A large one is borrowed for a prompt and given back after it. */
 #include "runtime/model.h"
 
+/* No cached conversation is given up for a larger batch than this. */
+enum { MODEST_BATCH = 128 };
+
 size_t hr_workspace_bytes(const hr_model *model, uint32_t rows) {
     hr_pass dry = {.backend = model->backend, .batch = {.rows = rows, .wanted_count = rows}};
     hr_buffer hidden = hr_network_trunk(&model->network, &dry);
@@ -20,7 +23,9 @@ bool hr_workspace_reserve(hr_model *model, uint32_t *rows, hr_error *err) {
     hr_workspace_trim(model, 0);
     for (;; *rows /= 2) {
         size_t bytes = hr_workspace_bytes(model, *rows);
+        model->store.modest = *rows > MODEST_BATCH;
         model->workspace = model->backend->acquire(model->backend, bytes, *rows > 1 ? NULL : err);
+        model->store.modest = false;
         if (model->workspace) {
             model->workspace_bytes = bytes;
             model->workspace_rows = *rows;

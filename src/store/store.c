@@ -52,6 +52,9 @@ static void set_lent(hr_store *store, size_t bytes) {
 
 void *hr_store_borrow(hr_store *store, size_t bytes, hr_error *err) {
     bytes = hr_loan_bytes(bytes);
+    while (bytes > hr_store_lendable(store) && store->reclaim && !store->modest &&
+           store->reclaim(store->reclaim_user))
+        ;
     if (bytes > hr_store_lendable(store)) {
         hr_set_error(err, HR_ERROR_MEMORY,
                      "the memory budget has no room for another %s; raise --mem or end a session",

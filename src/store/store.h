@@ -12,6 +12,11 @@ typedef struct hr_store {
     hr_weights tables; /* loaded only if the plan has room for them */
     hr_cache *cache;
     size_t pool, lent; /* the cache has the difference, and never less than its minimum */
+
+    /* If set, repays some loan that can be spared when a new one finds no room. False if none. */
+    bool (*reclaim)(void *user);
+    void *reclaim_user;
+    bool modest; /* the present loan would rather fail than reclaim */
 } hr_store;
 
 /* Opens the files and finds the experts. Close the store even if this fails. */

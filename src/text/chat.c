@@ -24,6 +24,10 @@ void hr_chat_destroy(hr_chat *chat) {
     free(chat);
 }
 
+json_t *hr_chat_variables(const hr_chat *chat) {
+    return chat->variables;
+}
+
 bool hr_chat_add(hr_chat *chat, const char *role, const char *text, size_t length, hr_error *err) {
     if (!hr_utf8_check(hr_span_of(role), err) || !hr_utf8_check((hr_span){text, length}, err))
         return false;

@@ -11,4 +11,7 @@ bool hr_chat_render(const hr_tokenizer *tokenizer, json_t *variables, hr_renderi
 bool hr_chat_encode_json(const hr_tokenizer *tokenizer, json_t *variables, hr_token **tokens,
                          size_t *count, hr_error *err);
 
+/* Those of a conversation, which still owns them. */
+json_t *hr_chat_variables(const hr_chat *chat);
+
 #endif
