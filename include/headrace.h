@@ -81,6 +81,13 @@ typedef struct hr_model_options {
     void *progress_user;
     const char *draft;  /* "auto": whatever pays; "off"; "lookup" or "mtp": drafts of full length */
     uint32_t draft_max; /* most tokens in a draft, up to 15; default 7, or 2 for "mtp" */
+    const char *evict;  /* which experts leave memory: "learn" or "lru" */
+    const char *look_ahead; /* read likely experts early: "auto" (while it pays), "on" or "off" */
+    const char *profile;    /* an STRP file, whose hottest experts are read at the start */
+    const char *trace;      /* a new file, to log every layer's choice of experts in */
+    float route_bias;       /* lossy: added to the router's logits of experts in memory */
+    float route_top_bias;   /* the same for the protected routes, the first apart */
+    uint32_t route_top;     /* how many routes are protected; default 3 */
 } hr_model_options;
 
 /* Reads the headers and the tokenizer of a GGUF file (any shard) or a Hugging Face or MLX folder,
@@ -140,9 +147,21 @@ typedef struct hr_stats {
     uint64_t kv_bytes;                   /* held by all sessions now, recurrent state apart */
     uint64_t peak_rss_bytes;
     uint64_t drafted, accepted; /* tokens that a pass verified, and those of them that were right */
+    uint64_t expert_guesses;    /* experts that look-ahead read */
+    uint64_t good_guesses;      /* those that were then needed; they count as misses too */
 } hr_stats;
 
 HR_API void hr_model_get_stats(const hr_model *model, hr_stats *stats);
+
+typedef enum hr_tier { HR_TIER_DISK, HR_TIER_RAM, HR_TIER_VRAM } hr_tier;
+
+/* For each of info.layers * info.experts, layer by layer: the fastest hr_tier that holds it now,
+ * and the tokens that have chosen it since hr_model_open. Either array may be NULL. */
+HR_API void hr_model_get_experts(const hr_model *model, uint8_t *tiers, uint64_t *uses);
+
+/* Writes those experts, the most used first, as a file for the option `profile`. */
+HR_API bool hr_model_save_profile(const hr_model *model, const char *path, bool replace,
+                                  hr_error *err);
 
 /* Lists where the time of all passes went: returns the name of the index-th phase, or NULL past
  * the last. The phases do not overlap; the wait for the disk is the one named "disk". */

@@ -76,6 +76,8 @@ static void add_counters(const hr_engine *engine, hr_work *work, int sign) {
     work->disk_bytes += (uint64_t)sign * stats.disk_bytes;
     work->expert_hits += (uint64_t)sign * stats.expert_hits;
     work->expert_misses += (uint64_t)sign * stats.expert_misses;
+    work->expert_guesses += (uint64_t)sign * stats.expert_guesses;
+    work->good_guesses += (uint64_t)sign * stats.good_guesses;
     double seconds;
     for (size_t i = 0; i < MAX_PHASES && hr_model_phase(engine->model, i, &seconds); i++)
         work->phases[i] += sign * seconds;

@@ -8,7 +8,7 @@ enum { MAX_PHASES = 32 };
 
 /* What one kind of pass has cost so far. */
 typedef struct hr_work {
-    uint64_t tokens, disk_bytes, expert_hits, expert_misses;
+    uint64_t tokens, disk_bytes, expert_hits, expert_misses, expert_guesses, good_guesses;
     double seconds, phases[MAX_PHASES];
 } hr_work;
 

@@ -36,6 +36,7 @@ enum {
     WORK = RUN | BENCH | EVAL,
     REPLY = RUN | CHAT,
     ENGINE = WORK | CHAT | INSPECT | WRITING,
+    STREAMING = ENGINE & ~WRITING,
     ALL = ENGINE | TOKENIZE | PULL
 };
 
@@ -135,6 +136,21 @@ static const flag flags[] = {
      "most bytes there (default 16G, or half of the room)"},
     {"--cache-mem", 0, SIZE, "SIZE", AT(prefix.memory), CHAT,
      "most of --mem for it (default: from the plan)"},
+
+    PART("Streaming experts"),
+    {"--evict", 0, TEXT, "learn|lru", AT(options.evict), STREAMING, "which experts leave memory"},
+    {"--look-ahead", 0, TEXT, "MODE", AT(options.look_ahead), STREAMING,
+     "read likely experts early: auto, on or off"},
+    {"--profile", 0, TEXT, "FILE", AT(options.profile), STREAMING,
+     "start with the experts that 'profile' found hot"},
+    {"--trace", 0, TEXT, "FILE", AT(options.trace), STREAMING,
+     "log the choice of experts in a new file"},
+    {"--route-bias", 0, REAL, "B", AT(options.route_bias), STREAMING,
+     "lossy: favour experts in memory by B (default 0)"},
+    {"--route-top", 0, POSITIVE, "N", AT(options.route_top), STREAMING,
+     "routes that the bias leaves alone (default 3)"},
+    {"--route-top-bias", 0, REAL, "B", AT(options.route_top_bias), STREAMING,
+     "lossy: a smaller bias for those, the first apart"},
 
     PART("General"),
     {"--revision", 0, TEXT, "REV", AT(revision), ALL,

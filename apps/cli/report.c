@@ -68,6 +68,8 @@ static void describe_pass(json_t *report, const hr_engine *engine, const char *p
     hr_report_count(report, member(pass, "disk_bytes").text, work->disk_bytes);
     hr_report_count(report, member(pass, "expert_hits").text, work->expert_hits);
     hr_report_count(report, member(pass, "expert_misses").text, work->expert_misses);
+    hr_report_count(report, member(pass, "expert_guesses").text, work->expert_guesses);
+    hr_report_count(report, member(pass, "good_guesses").text, work->good_guesses);
     hr_report_set(report, member(pass, "phase_ms").text, describe_phases(engine, work));
 }
 
@@ -123,6 +125,10 @@ static void print_pass(const json_t *report, const char *pass) {
     if (hits + misses > 0)
         fprintf(stderr, "; experts: %.0f hits, %.0f misses (%.1f%% hit)", hits, misses,
                 100 * hits / (hits + misses));
+    double guesses = hr_report_get(report, member(pass, "expert_guesses").text);
+    if (guesses > 0)
+        fprintf(stderr, ", %.0f read early (%.0f%% needed)", guesses,
+                100 * hr_report_get(report, member(pass, "good_guesses").text) / guesses);
     fputc('\n', stderr);
 }
 

@@ -1,6 +1,6 @@
 hr_room(backend
   SOURCES pass.c tap.c state.c cpu/attention.c cpu/cpu.c cpu/delta.c cpu/experts.c cpu/kernels.c
-          cpu/product.c cpu/rowwise.c cpu/scalar.c
+          cpu/product.c cpu/rowwise.c cpu/route.c cpu/scalar.c
   USES hr_store)
 
 # hr_kernels(NAME ISA_FOLDER SOURCES FLAGS): kernels built against the isa.h in cpu/ISA_FOLDER.

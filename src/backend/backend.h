@@ -131,7 +131,8 @@ typedef struct hr_routes {
 } hr_routes;
 
 /* out += scale * (the routed experts, weighted, in the order of their routes, then the shared one
- * weighted by the sigmoid of its gate). The op requests, awaits and releases the experts. */
+ * weighted by the sigmoid of its gate). The op requests, awaits and releases the experts, and
+ * looks ahead by putting the next layer's router, as the store names it, to its input. */
 typedef struct hr_experts {
     uint32_t layer, count;
     hr_input input;
@@ -170,8 +171,10 @@ struct hr_backend {
     void (*attend)(hr_pass *pass, const hr_attention *op);
     void (*delta)(hr_pass *pass, const hr_delta *op);
 
-    /* A softmax over the logits, of which the routes keep the largest; ties go to the lower id. */
-    void (*route)(hr_pass *pass, hr_buffer logits, bool renormalise, hr_routes routes);
+    /* A softmax over the logits, of which the routes keep the largest; ties go to the lower id.
+     * The store's bias, if it has one, sways which are kept but not their weights. */
+    void (*route)(hr_pass *pass, uint32_t layer, hr_buffer logits, bool renormalise,
+                  hr_routes routes);
     void (*experts)(hr_pass *pass, const hr_experts *op);
 
     /* Copies `count` columns of each row, to cut buffers apart or to join them. */

@@ -1,6 +1,7 @@
 #include "base/machine.h"
 
 #include <limits.h>
+#include <malloc.h>
 #include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -137,6 +138,15 @@ uint32_t hr_usable_cores(const char *root) {
 
 uint64_t hr_resident_bytes(void) {
     return or_zero(read_number("", "proc/self/status", "VmRSS:")) * HR_KIB;
+}
+
+/* What varies is how much of the code is paged in, so that gets an allowance. */
+uint64_t hr_steady_resident_bytes(void) {
+    struct mallinfo2 heap = mallinfo2();
+    uint64_t bytes = hr_round_up(heap.arena + heap.hblkhd, HR_MIB) + 16 * HR_MIB;
+    while (bytes < hr_resident_bytes())
+        bytes *= 2;
+    return bytes;
 }
 
 uint64_t hr_peak_resident_bytes(void) {

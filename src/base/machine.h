@@ -14,4 +14,8 @@ uint32_t hr_usable_cores(const char *root);
 uint64_t hr_resident_bytes(void);
 uint64_t hr_peak_resident_bytes(void);
 
+/* At least hr_resident_bytes, but without its jitter: the same whenever the same command gets here.
+ */
+uint64_t hr_steady_resident_bytes(void);
+
 #endif

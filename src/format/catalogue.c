@@ -140,6 +140,20 @@ bool hr_catalogue_expert(const hr_catalogue *catalogue, int layer, const char *n
                    catalogue->source->path, layer, expert);
 }
 
+bool hr_catalogue_expert_parts(const hr_catalogue *catalogue, int layer, uint32_t expert,
+                               hr_tensor parts[HR_EXPERT_PARTS], hr_error *err) {
+    static const char *const names[] = {"ffn_gate_exps", "ffn_up_exps", "ffn_down_exps"};
+    const hr_geometry *g = &catalogue->geometry;
+    for (size_t part = 0; part < HR_EXPERT_PARTS; part++) {
+        uint32_t rows = part == HR_DOWN ? g->width : g->ffn_width;
+        uint32_t cols = part == HR_DOWN ? g->ffn_width : g->width;
+        if (!hr_catalogue_expert(catalogue, layer, names[part], expert, rows, cols, &parts[part],
+                                 err))
+            return false;
+    }
+    return true;
+}
+
 /* ---- Tensors that would be ignored --------------------------------------------------------- */
 
 /* What follows `pattern` at the start of `name`, or NULL. A '#' stands for a number. */

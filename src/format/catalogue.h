@@ -45,4 +45,10 @@ bool hr_catalogue_expert(const hr_catalogue *catalogue, int layer, const char *n
                          uint32_t expert, uint32_t rows, uint32_t cols, hr_tensor *out,
                          hr_error *err);
 
+typedef enum hr_expert_part { HR_GATE, HR_UP, HR_DOWN, HR_EXPERT_PARTS } hr_expert_part;
+
+/* All three of one expert, in the shapes that the geometry gives. */
+bool hr_catalogue_expert_parts(const hr_catalogue *catalogue, int layer, uint32_t expert,
+                               hr_tensor parts[HR_EXPERT_PARTS], hr_error *err);
+
 #endif

@@ -52,4 +52,9 @@ static inline uint64_t hr_load_le(const uint8_t *bytes, size_t count) {
     return value;
 }
 
+static inline void hr_store_le(uint8_t *bytes, uint64_t value, size_t count) {
+    for (size_t i = 0; i < count; i++)
+        bytes[i] = (uint8_t)(value >> 8 * i);
+}
+
 #endif

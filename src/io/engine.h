@@ -7,7 +7,7 @@
 
 #include "io/reader.h"
 
-enum { HR_IO_DEPTH = 128 }; /* most transfers that an engine holds */
+enum { HR_IO_DEPTH = 512 }; /* most transfers that an engine holds */
 
 typedef struct hr_transfer {
     hr_read *read;
@@ -22,7 +22,7 @@ typedef struct hr_io_engine hr_io_engine;
 struct hr_io_engine {
     const char *name[2]; /* when direct, and when buffered */
     void (*start)(hr_io_engine *engine, hr_transfer *transfer);
-    /* NULL only without `wait`, which the caller sets only while a transfer is held. */
+    /* Called only while a transfer is held. NULL only without `wait`. */
     hr_transfer *(*finish)(hr_io_engine *engine, bool wait);
     void (*destroy)(hr_io_engine *engine);
 };

@@ -25,6 +25,7 @@ struct hr_reader {
     file *files;
     size_t file_count, file_capacity;
     hr_read *waiting, **waiting_end; /* for a transfer; only while none is idle */
+    hr_read *overtaken;              /* finished while hr_reader_read_all waited for its own */
     hr_transfer transfers[HR_IO_DEPTH];
     hr_transfer *idle[HR_IO_DEPTH];
     size_t idle_count;
@@ -135,7 +136,7 @@ static void recycle(hr_reader *reader, hr_transfer *transfer) {
     start(reader, transfer, next);
 }
 
-hr_read *hr_reader_collect(hr_reader *reader, bool wait) {
+static hr_read *next_finished(hr_reader *reader, bool wait) {
     while (reader->idle_count < HR_IO_DEPTH) {
         hr_transfer *transfer = reader->engine->finish(reader->engine, wait);
         if (!transfer) break;
@@ -147,6 +148,13 @@ hr_read *hr_reader_collect(hr_reader *reader, bool wait) {
         start(reader, transfer, read);
     }
     return NULL;
+}
+
+hr_read *hr_reader_collect(hr_reader *reader, bool wait) {
+    hr_read *read = reader->overtaken;
+    if (!read) return next_finished(reader, wait);
+    reader->overtaken = read->next;
+    return read;
 }
 
 bool hr_reader_check(const hr_reader *reader, const hr_read *read, hr_error *err) {
@@ -165,8 +173,16 @@ bool hr_reader_read_all(hr_reader *reader, hr_read *reads, size_t count, hr_erro
     for (size_t i = 0; i < count; i++)
         hr_reader_submit(reader, &reads[i]);
     bool ok = true;
-    for (const hr_read *read; (read = hr_reader_collect(reader, true));)
-        ok = ok && hr_reader_check(reader, read, err);
+    for (size_t left = count; left;) {
+        hr_read *read = next_finished(reader, true);
+        if ((uintptr_t)read - (uintptr_t)reads < count * sizeof *reads) {
+            ok = ok && hr_reader_check(reader, read, err);
+            left--;
+        } else {
+            read->next = reader->overtaken;
+            reader->overtaken = read;
+        }
+    }
     return ok;
 }
 

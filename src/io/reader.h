@@ -51,7 +51,7 @@ hr_read *hr_reader_collect(hr_reader *reader, bool wait);
 /* True if a collected read succeeded; else an error that names the file. */
 bool hr_reader_check(const hr_reader *reader, const hr_read *read, hr_error *err);
 
-/* Submits the reads and waits for all. No other read may be outstanding. */
+/* Submits the reads and waits for all. Other reads stay for their owner to collect. */
 bool hr_reader_read_all(hr_reader *reader, hr_read *reads, size_t count, hr_error *err);
 
 /* Fails if a file was written to since it was added: what was read may be of two models. */

@@ -6,32 +6,64 @@
 #include <liburing.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
+
+enum { PAUSE_MICROSECONDS = 100 };
 
 typedef struct uring_engine {
     hr_io_engine engine;
     struct io_uring ring;
+    hr_transfer *queued[HR_IO_DEPTH]; /* started, and not yet accepted by the kernel */
+    unsigned taken, put;
+    unsigned accepted; /* and not yet finished */
+    bool broken;       /* nothing is submitted again, for the ring holds stale entries */
 } uring_engine;
 
 static void start(hr_io_engine *engine, hr_transfer *transfer) {
-    struct io_uring *ring = &((uring_engine *)engine)->ring;
-    struct io_uring_sqe *entry = io_uring_get_sqe(ring); /* the ring holds HR_IO_DEPTH */
+    uring_engine *uring = (uring_engine *)engine;
+    uring->queued[uring->put++ % HR_IO_DEPTH] = transfer;
+    if (uring->broken) return;
+    struct io_uring_sqe *entry = io_uring_get_sqe(&uring->ring); /* the ring holds HR_IO_DEPTH */
     io_uring_prep_read(entry, transfer->fd, transfer->buffer, (unsigned)transfer->bytes,
                        transfer->offset);
     io_uring_sqe_set_data(entry, transfer);
 }
 
-/* A working ring fails only for a signal or a passing shortage, so a failed call is made again. */
+/* A shortage may pass when a transfer ends. With none to end, a refusal is taken for good. */
+static void submit(uring_engine *uring) {
+    int count = io_uring_submit(&uring->ring);
+    if (count > 0) {
+        uring->taken += (unsigned)count;
+        uring->accepted += (unsigned)count;
+    } else if (count != -EINTR && !uring->accepted) {
+        uring->broken = true;
+        uring->engine.name[0] = "pread after io_uring failed, direct";
+        uring->engine.name[1] = "pread after io_uring failed, buffered";
+    }
+}
+
+static hr_transfer *read_plainly(hr_transfer *t) {
+    t->result = pread(t->fd, t->buffer, t->bytes, (off_t)t->offset);
+    if (t->result < 0) t->result = -errno;
+    return t;
+}
+
 static hr_transfer *finish(hr_io_engine *engine, bool wait) {
-    struct io_uring *ring = &((uring_engine *)engine)->ring;
-    if (io_uring_sq_ready(ring)) io_uring_submit(ring);
+    uring_engine *uring = (uring_engine *)engine;
     struct io_uring_cqe *entry;
-    while (io_uring_peek_cqe(ring, &entry) != 0) {
+    for (;;) {
+        if (uring->taken != uring->put && !uring->broken) submit(uring);
+        if (uring->broken) return read_plainly(uring->queued[uring->taken++ % HR_IO_DEPTH]);
+        if (io_uring_peek_cqe(&uring->ring, &entry) == 0) break;
         if (!wait) return NULL;
-        io_uring_submit_and_wait(ring, 1);
+        /* What the kernel has accepted finishes even if it will not let us wait. */
+        if (uring->accepted && io_uring_wait_cqe(&uring->ring, &entry) != 0)
+            usleep(PAUSE_MICROSECONDS);
     }
     hr_transfer *transfer = io_uring_cqe_get_data(entry);
     transfer->result = entry->res;
-    io_uring_cqe_seen(ring, entry);
+    io_uring_cqe_seen(&uring->ring, entry);
+    uring->accepted--;
     return transfer;
 }
 

@@ -151,11 +151,18 @@ hr_ffn_block hr_declare_dense(hr_builder *b) {
     return w;
 }
 
+const hr_weight *hr_declare_router(hr_builder *b, const hr_weight *norm) {
+    const hr_geometry *g = b->geometry;
+    const hr_weight *router = hr_declare_matrix(b, "ffn_gate_inp", g->experts, g->width);
+    if (b->layer < (int)g->layers) b->store->routers[b->layer] = (hr_router){router, norm};
+    return router;
+}
+
 hr_ffn_block hr_declare_ffn(hr_builder *b) {
     const hr_geometry *g = b->geometry;
     if (!g->experts) return hr_declare_dense(b);
     hr_ffn_block w = {.norm = declare_input_norm(b, "ffn_norm")};
-    w.router = hr_declare_matrix(b, "ffn_gate_inp", g->experts, g->width);
+    w.router = hr_declare_router(b, w.norm);
     if (!g->shared_width) return w;
     w.shared_gate = hr_declare_matrix(b, "ffn_gate_inp_shexp", 1, g->width);
     w.part[HR_GATE] = hr_declare_matrix(b, "ffn_gate_shexp", g->shared_width, g->width);
@@ -193,7 +200,7 @@ static void run_experts(hr_pass *pass, const hr_geometry *g, uint32_t layer, con
     hr_input to_route = w->router_norm ? normed(x, w->router_norm, g) : op.input;
     if (w->router_norm) in[0].scale = 1 / sqrtf((float)g->width);
     pass->backend->project(pass, &to_route, in, w->shared_gate ? 2 : 1);
-    pass->backend->route(pass, in[0].out, g->renormalise, op.routes);
+    pass->backend->route(pass, layer, in[0].out, g->renormalise, op.routes);
     hr_pass_enter(pass, HR_PHASE_EXPERTS);
     pass->backend->experts(pass, &op);
 }

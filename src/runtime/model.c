@@ -15,9 +15,8 @@
 
 enum { MAX_CONTEXT = 1 << 24, MAX_BATCH = 1 << 15, MAX_SESSIONS = 1024 };
 
-/* The index of `value` in a list that ends with NULL; 0 if there is no value. */
-static bool choose(const char *flag, const char *value, const char *const *names,
-                   const char *advice, int *index, hr_error *err) {
+bool hr_choose(const char *flag, const char *value, const char *const *names, const char *advice,
+               int *index, hr_error *err) {
     for (*index = 0; names[*index]; ++*index)
         if (!value || strcasecmp(value, names[*index]) == 0) return true;
     return hr_fail(err, HR_ERROR_ARGUMENT, "%s cannot be \"%s\"; use %s", flag, value, advice);
@@ -33,9 +32,9 @@ static bool check_options(hr_model *model, const hr_model_options *o, hr_reader_
     static const char *const kvs[] = {"f16", "f32", NULL};
     static const char *const readers[] = {"auto", "uring", "pread", NULL};
     int device, kv, kind;
-    if (!choose("--device", o->device, devices, "auto or cpu", &device, err) ||
-        !choose("--kv", o->kv, kvs, "f16 or f32", &kv, err) ||
-        !choose("--reader", o->reader, readers, "auto, uring or pread", &kind, err) ||
+    if (!hr_choose("--device", o->device, devices, "auto or cpu", &device, err) ||
+        !hr_choose("--kv", o->kv, kvs, "f16 or f32", &kv, err) ||
+        !hr_choose("--reader", o->reader, readers, "auto, uring or pread", &kind, err) ||
         !at_most("--threads", o->threads, HR_MAX_THREADS, err) ||
         !at_most("--ctx", o->context, MAX_CONTEXT, err) ||
         !at_most("--batch", o->batch, MAX_BATCH, err) ||
@@ -56,7 +55,7 @@ static bool check_drafting(hr_drafting *drafting, const hr_model_options *o, hr_
     static const char *const modes[] = {"auto", "off", "lookup", "mtp", NULL};
     static const uint32_t usual_length[] = {7, 0, 7, 2};
     int mode;
-    if (!choose("--draft", o->draft, modes, "auto, off, lookup or mtp", &mode, err) ||
+    if (!hr_choose("--draft", o->draft, modes, "auto, off, lookup or mtp", &mode, err) ||
         !at_most("--draft-max", o->draft_max, HR_MAX_DRAFT, err))
         return false;
     drafting->mode = (hr_draft_mode)mode;
@@ -80,8 +79,10 @@ static void measure_needs(hr_model *model, const hr_model_options *o, uint64_t p
     uint64_t peak = hr_peak_resident_bytes();
     const hr_state_layout *state = &model->backend->state;
     hr_cache_sizes cache = hr_cache_get_sizes(model->store.cache);
+    /* Biased routing follows the cache's size, which must then be the same in every run. */
+    uint64_t held = o->route_bias > 0 ? hr_steady_resident_bytes() : hr_resident_bytes();
     model->needs = (hr_needs){
-        .process = hr_resident_bytes() + PROCESS_MARGIN + model->threads * THREAD_MARGIN,
+        .process = held + PROCESS_MARGIN + model->threads * THREAD_MARGIN,
         .weights = hr_loan_bytes(model->store.weights.bytes),
         .tables = hr_loan_bytes(model->store.tables.bytes),
         .opening_peak = peak > peak_before ? peak : 0,
@@ -115,6 +116,7 @@ static bool open_model(hr_model *model, const char *path, const hr_model_options
     hr_backend_options backend = {
         .isa = o->isa, .threads = model->threads, .kv = model->kv, .draft = model->drafting.most};
     if (!hr_store_open(&model->store, model->source, model->catalogue, reader, o->buffered, err) ||
+        !hr_streaming_open(&model->streaming, &model->store, model->geometry, o, err) ||
         !hr_network_build(&model->network, model->catalogue, &model->store, err) ||
         !(model->backend = hr_cpu_backend(model->geometry, &model->store, &backend, err)))
         return false;
@@ -150,7 +152,9 @@ static uint64_t bytes_to_load(const hr_model *model) {
     const hr_store *store = &model->store;
     return hr_weights_file_bytes(&store->weights) +
            (model->plan.holds_tables ? hr_weights_file_bytes(&store->tables) : 0) +
-           (model->plan.resident ? hr_cache_get_sizes(store->cache).files : 0);
+           (model->plan.resident       ? hr_cache_get_sizes(store->cache).files
+            : model->streaming.profile ? model->plan.pool
+                                       : 0);
 }
 
 static bool load(hr_model *model, hr_error *err) {
@@ -164,8 +168,7 @@ static bool load(hr_model *model, hr_error *err) {
     return (!model->plan.holds_tables ||
             hr_weights_load(&store->tables, store->reader, &meter, err)) &&
            hr_store_set_pool(store, model->plan.pool, err) &&
-           (model->plan.resident ? hr_cache_fill(store->cache, &meter, err)
-                                 : hr_meter_add(&meter, 0, err));
+           hr_streaming_start(&model->streaming, store, model->plan.resident, &meter, err);
 }
 
 bool hr_model_load(hr_model *model, hr_error *err) {
@@ -184,6 +187,7 @@ void hr_model_close(hr_model *model) {
     }
     hr_network_free(&model->network);
     hr_store_close(&model->store);
+    hr_streaming_free(&model->streaming);
     hr_tokenizer_close(model->tokenizer);
     hr_catalogue_close(model->catalogue);
     hr_source_close(model->source);

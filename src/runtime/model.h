@@ -5,6 +5,7 @@
 #include "model/network.h"
 #include "runtime/forecast.h"
 #include "runtime/saved.h"
+#include "runtime/streaming.h"
 
 /* The head runs on this many rows at a time, since each row of logits can take a megabyte. */
 enum { HR_HEAD_ROWS = 16 };
@@ -31,6 +32,7 @@ struct hr_model {
     hr_tokenizer *tokenizer;
     hr_error tokenizer_error; /* why there is none */
     hr_store store;
+    hr_streaming streaming;
     hr_network network;
     hr_backend *backend;
     hr_type kv;
@@ -51,6 +53,10 @@ struct hr_model {
     uint64_t kv_bytes;
     hr_drafting drafting;
 };
+
+/* The index of an option's `value` in a list that ends with NULL; 0 if there is no value. */
+bool hr_choose(const char *flag, const char *value, const char *const *names, const char *advice,
+               int *index, hr_error *err);
 
 /* The workspace that a batch of so many rows needs, however many of them want logits. */
 size_t hr_workspace_bytes(const hr_model *model, uint32_t rows);

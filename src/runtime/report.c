@@ -101,6 +101,8 @@ void hr_model_get_stats(const hr_model *model, hr_stats *stats) {
                     .disk_bytes = hr_reader_bytes(model->store.reader),
                     .expert_hits = counts.hits,
                     .expert_misses = counts.misses,
+                    .expert_guesses = counts.guesses,
+                    .good_guesses = counts.good_guesses,
                     .kv_bytes = model->kv_bytes,
                     .drafted = model->drafting.drafted,
                     .accepted = model->drafting.accepted,

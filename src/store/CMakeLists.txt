@@ -1,1 +1,4 @@
-hr_room(store SOURCES cache.c plan.c store.c table.c weights.c USES hr_format hr_io)
+hr_room(store
+  SOURCES cache.c foresight.c plan.c policy.c rack.c request.c store.c table.c trace.c
+          weights.c
+  USES hr_format hr_io)

@@ -2,22 +2,26 @@
  *
  * A pass requests the experts that a layer's router chose, takes each as it becomes ready, and
  * releases it when done. Hits are ready at once, so they compute while the misses load. A request
- * may name more experts than there are slots: each release lets another miss start.
+ * may name more experts than there are slots: each release lets another miss start. Meanwhile the
+ * pass may guess at the next layer's experts, which then load while the layers between compute.
  *
- * An expert is ABSENT, LOADING or CACHED, and pinned from request (or from the start of its read)
- * to release.
- *   1. A pinned expert keeps its slot. Only LOADING experts have reads in flight.
- *   2. An expert whose read failed goes back to ABSENT; nobody sees its bytes.
- *   3. Outside a request nothing is pinned, the reader is idle, and the cache may be resized.
- *   4. The cache's resident bytes never exceed what hr_cache_resize was last given.
+ * An expert is ABSENT, LOADING or CACHED. It is pinned from request to release, expected from a
+ * guess to the next request, and kept for as long as the policy says.
+ *   1. An expert that is loading, pinned, expected or kept holds on to its slot; all other slots
+ *      are spare. A read takes only a spare slot, so a guess never pushes out a kept expert.
+ *   2. No guess starts while a demanded read waits or is in flight.
+ *   3. What is kept depends on requests and sizes alone, never on guesses or on timing.
+ *   4. An expert whose read failed goes back to ABSENT; nobody sees its bytes.
+ *   5. Outside a request nothing is pinned and the cache may be resized. Guesses may be in flight.
+ *   6. The cache's resident bytes never exceed what hr_cache_resize was last given.
  */
 #ifndef HR_STORE_CACHE_H
 #define HR_STORE_CACHE_H
 
+#include "store/policy.h"
 #include "store/weights.h"
 
 typedef struct hr_cache hr_cache;
-typedef enum hr_expert_part { HR_GATE, HR_UP, HR_DOWN, HR_EXPERT_PARTS } hr_expert_part;
 
 typedef struct hr_expert {
     uint32_t id;
@@ -31,16 +35,34 @@ typedef struct hr_cache_sizes {
 } hr_cache_sizes;
 
 typedef struct hr_cache_counts {
-    uint64_t hits, misses;
+    uint64_t hits, misses;          /* an expert that a guess brought is a miss */
+    uint64_t guesses, good_guesses; /* experts read early, and those that were then requested */
 } hr_cache_counts;
+
+typedef enum hr_look_ahead { HR_LOOK_AUTO, HR_LOOK_ALWAYS, HR_LOOK_NEVER } hr_look_ahead;
 
 /* Finds every expert in the catalogue. A dense model gets a cache of none. */
 hr_cache *hr_cache_create(const hr_catalogue *catalogue, hr_reader *reader, hr_error *err);
 void hr_cache_destroy(hr_cache *cache);
 
+/* These two come before hr_cache_reserve. The first appends one layer past the trunk, for a
+ * drafter. Its catalogue has as many experts, and its file 0 is the reader's `first_file`. */
+bool hr_cache_add_layer(hr_cache *cache, const hr_catalogue *catalogue, int layer,
+                        uint32_t first_file, hr_error *err);
+void hr_cache_configure(hr_cache *cache, hr_policy_kind policy, hr_look_ahead look_ahead);
+
+/* Logs requests from now on, unless it does already. `path` must outlive the cache. */
+bool hr_cache_trace(hr_cache *cache, const char *path, hr_error *err);
+
 hr_cache_sizes hr_cache_get_sizes(const hr_cache *cache);
 hr_cache_counts hr_cache_get_counts(const hr_cache *cache);
 const hr_layout *hr_cache_layout(const hr_cache *cache, uint32_t layer, hr_expert_part part);
+
+/* Which of a layer's experts are kept. */
+const bool *hr_cache_kept(const hr_cache *cache, uint32_t layer);
+
+/* True if expert number layer * experts + id is in memory. Gives the rows that have chosen it. */
+bool hr_cache_holds(const hr_cache *cache, size_t index, uint64_t *uses);
 
 /* Takes address space for a cache of up to `bytes`, and empties it. */
 bool hr_cache_reserve(hr_cache *cache, size_t bytes, hr_error *err);
@@ -48,11 +70,21 @@ bool hr_cache_reserve(hr_cache *cache, size_t bytes, hr_error *err);
 /* `bytes` is at least sizes.least. Shrinking drops the coldest experts and frees their memory. */
 void hr_cache_resize(hr_cache *cache, size_t bytes);
 
-/* Reads every expert, without counting misses. For a cache of sizes.full. */
-bool hr_cache_fill(hr_cache *cache, hr_meter *meter, hr_error *err);
+/* Reads as many of the `ranked` experts (layer * experts + id, hottest first) as fit, without
+ * counting misses; into a cache of sizes.full it reads all. Corrects the meter's total. */
+bool hr_cache_fill(hr_cache *cache, const uint32_t *ranked, size_t count, hr_meter *meter,
+                   hr_error *err);
 
-/* Opens a request for distinct experts of one layer, and starts reading those that are absent. */
-void hr_cache_request(hr_cache *cache, uint32_t layer, const uint32_t *ids, size_t count);
+/* Opens a request, and starts reading the experts that are absent. */
+void hr_cache_request(hr_cache *cache, const hr_demand *demand);
+
+/* Once in a request: how many of the next layer's experts are worth guessing for each row, at most
+ * twice its routes. Unless that is 0, guess at once; the likeliest first, repeats allowed. */
+uint32_t hr_cache_look_ahead(hr_cache *cache);
+void hr_cache_guess(hr_cache *cache, const uint32_t *ids, size_t count);
+
+/* Books finished reads and starts waiting ones. Nothing else does between two takes. */
+void hr_cache_poll(hr_cache *cache);
 
 /* Hands over a ready expert. False if none is left, if a read failed or, without `wait`, if none
  * is ready yet. Wait only after releasing all others: a miss may need their slots. */

@@ -6,11 +6,25 @@
 #include "store/plan.h"
 #include "store/table.h"
 
+/* What look-ahead runs to guess at a layer's experts. */
+typedef struct hr_router {
+    const hr_weight *weight, *norm; /* the norm may be NULL */
+} hr_router;
+
+/* What routing adds to the logits of the experts that the cache keeps. The first route is always
+ * the model's own; the others of the first `top_count` get `top`, and all later ones `rest`. */
+typedef struct hr_route_bias {
+    float rest, top;
+    uint32_t top_count;
+} hr_route_bias;
+
 typedef struct hr_store {
     hr_reader *reader;
     hr_weights weights;
     hr_weights tables; /* loaded only if the plan has room for them */
     hr_cache *cache;
+    hr_router routers[HR_MAX_LAYERS]; /* of the trunk */
+    hr_route_bias bias;
     size_t pool, lent; /* the cache has the difference, and never less than its minimum */
 
     /* If set, repays some loan that can be spared when a new one finds no room. False if none. */

@@ -106,7 +106,8 @@ void hr_cpu_columns(hr_pass *pass, hr_buffer to, uint32_t to_column, hr_buffer f
 void hr_cpu_cap(hr_pass *pass, hr_buffer rows, float limit);
 void hr_cpu_attend(hr_pass *pass, const hr_attention *op);
 void hr_cpu_delta(hr_pass *pass, const hr_delta *op);
-void hr_cpu_route(hr_pass *pass, hr_buffer logits, bool renormalise, hr_routes routes);
+void hr_cpu_route(hr_pass *pass, uint32_t layer, hr_buffer logits, bool renormalise,
+                  hr_routes routes);
 void hr_cpu_experts(hr_pass *pass, const hr_experts *op);
 
 size_t hr_cpu_page_bytes(const hr_cpu *cpu, const hr_attention_shape *shape);

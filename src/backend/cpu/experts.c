@@ -1,4 +1,4 @@
-/* Routing, and the experts of one layer.
+/* The experts of one layer.
  *
  * The batch's (row, route) pairs are sorted by expert, so each expert is read once and multiplies
  * all its rows. Experts compute in waves, as the cache hands them over. Each pair's result has its
@@ -7,54 +7,7 @@
  */
 #include <string.h>
 
-#include "backend/cpu/cpu.h"
-
-/* ---- Routing ------------------------------------------------------------------------------- */
-
-typedef struct route_job {
-    hr_buffer logits;
-    hr_routes routes;
-    bool renormalise;
-} route_job;
-
-static uint32_t *route_ids(hr_routes routes, size_t row) {
-    return (uint32_t *)routes.ids.address + row * routes.ids.width;
-}
-
-/* Yields k distinct ids even from NaNs; the layer's check reports those. */
-static void pick_largest(const float *logits, uint32_t count, uint32_t *ids, uint32_t k) {
-    for (uint32_t id = 0; id < count; id++) {
-        if (id >= k && !(logits[id] > logits[ids[k - 1]])) continue;
-        uint32_t at = HR_MIN(id, k - 1);
-        for (; at > 0 && logits[id] > logits[ids[at - 1]]; at--)
-            ids[at] = ids[at - 1];
-        ids[at] = id;
-    }
-}
-
-static void route_row(const void *job, uint32_t row) {
-    const route_job *r = job;
-    const float *logits = hr_row(r->logits, row);
-    uint32_t *ids = route_ids(r->routes, row), k = r->routes.ids.width;
-    float *weights = hr_row(r->routes.weights, row), sum = 0;
-    pick_largest(logits, r->logits.width, ids, k);
-    for (uint32_t i = 0; i < (r->renormalise ? k : r->logits.width); i++)
-        sum += expf(logits[r->renormalise ? ids[i] : i] - logits[ids[0]]);
-    for (uint32_t i = 0; i < k; i++)
-        weights[i] = expf(logits[ids[i]] - logits[ids[0]]) / sum;
-}
-
-void hr_cpu_route(hr_pass *pass, hr_buffer logits, bool renormalise, hr_routes routes) {
-    hr_cpu *cpu = hr_cpu_of(pass);
-    if (!hr_pass_live(pass)) return;
-    if (!cpu->kernels.finite(hr_row(logits, 0), (size_t)logits.rows * logits.width))
-        for (size_t i = 0; i < (size_t)logits.rows * logits.width; i++)
-            hr_row(logits, 0)[i] = NAN; /* a NaN that loses every comparison would go unseen */
-    hr_cpu_rows(cpu, logits.rows, (size_t)logits.width * 4, route_row,
-                &(route_job){logits, routes, renormalise});
-}
-
-/* ---- Experts ------------------------------------------------------------------------------- */
+#include "backend/cpu/route.h"
 
 enum {
     WAVE_EXPERTS = HR_MAX_MULTIPLIES / 2 - 1, /* and the shared one */
@@ -73,14 +26,15 @@ typedef struct hidden {
 typedef struct layer_job {
     const hr_cpu *cpu;
     const hr_experts *op;
-    uint32_t *start;     /* [experts + 1]: where each one's pairs begin, in sorted order */
-    uint32_t *row_of;    /* [pairs], sorted */
-    uint32_t *sorted_as; /* [rows][routes] */
-    uint32_t *chosen;    /* the experts that have pairs */
-    hr_buffer results;   /* [pairs], sorted; then the shared expert's [rows] */
+    uint32_t *start;         /* [experts + 1]: where each one's pairs begin, in sorted order */
+    uint32_t *row_of;        /* [pairs], sorted */
+    uint32_t *sorted_as;     /* [rows][routes] */
+    uint32_t *chosen, *uses; /* the experts that have pairs, and how many */
+    hr_buffer results;       /* [pairs], sorted; then the shared expert's [rows] */
     hr_operands operands;
     const hr_operand *tapped; /* the input as floats; NULL without a tap */
     hidden routed, shared;
+    hr_guess guess;
 
     /* The present wave. */
     hr_expert experts[WAVE_EXPERTS];
@@ -108,10 +62,12 @@ static void take_scratch(hr_pass *pass, layer_job *job) {
     uint32_t rows = op->out.rows, pairs = rows * op->routes.ids.width;
     job->start = take_indices(pass, op->count + 1);
     job->chosen = take_indices(pass, op->count);
+    job->uses = take_indices(pass, op->count);
     job->row_of = take_indices(pass, pairs);
     job->sorted_as = take_indices(pass, pairs);
     job->results = hr_pass_buffer(pass, pairs + (op->shared ? rows : 0), op->out.width);
     job->tapped = hr_operand_for_tap(pass, &job->operands, op->input.rows.width, rows);
+    hr_cpu_prepare_guess(pass, op, &job->guess);
     /* A wave closes once it has `rows` pairs, or a few more for a small batch. */
     take_hidden(pass, job, &job->routed, HR_MIN(pairs, 2 * rows + HR_MAX_MULTIPLIES),
                 hr_cache_layout(cache, op->layer, HR_GATE),
@@ -123,16 +79,18 @@ static void take_scratch(hr_pass *pass, layer_job *job) {
 }
 
 /* A counting sort. Returns the number of experts chosen. */
-static size_t sort_pairs(const layer_job *job) {
+static uint32_t sort_pairs(const layer_job *job) {
     const hr_experts *op = job->op;
-    const uint32_t *ids = route_ids(op->routes, 0);
+    const uint32_t *ids = hr_route_ids(op->routes, 0);
     uint32_t routes = op->routes.ids.width, pairs = op->out.rows * routes;
-    size_t chosen = 0;
+    uint32_t chosen = 0;
     memset(job->start, 0, (op->count + 1) * sizeof *job->start);
     for (uint32_t pair = 0; pair < pairs; pair++)
         job->start[ids[pair]]++;
     for (uint32_t id = 0; id < op->count; id++) {
-        if (job->start[id]) job->chosen[chosen++] = id;
+        job->chosen[chosen] = id;
+        job->uses[chosen] = job->start[id];
+        chosen += job->start[id] > 0;
         if (id) job->start[id] += job->start[id - 1];
     }
     job->start[op->count] = pairs;
@@ -198,7 +156,7 @@ static void tap_layer(hr_pass *pass, const layer_job *job) {
     hr_tapped_experts seen = {.layer = op->layer,
                               .routes = op->routes.ids.width,
                               .input = hr_operand_rows(job->tapped, 0, rows, op->input.rows.width),
-                              .ids = route_ids(op->routes, 0),
+                              .ids = hr_route_ids(op->routes, 0),
                               .weights = hr_row(op->routes.weights, 0),
                               .result_of = job->sorted_as,
                               .results = {hr_row(job->results, 0), width, pairs, width}};
@@ -213,8 +171,11 @@ static void tap_layer(hr_pass *pass, const layer_job *job) {
     if (tap->experts) tap->experts(tap->user, &seen, &pass->error);
 }
 
-static void run_wave(layer_job *job) {
+static void run_wave(hr_pass *pass, layer_job *job) {
     hr_cpu_multiply(job->cpu, job->first_halves, 2 * job->member_count);
+    hr_phase phase = hr_pass_enter(pass, HR_PHASE_DISK);
+    hr_cache_poll(job->cpu->store->cache);
+    hr_pass_enter(pass, phase);
     activate(job, &job->shared);
     activate(job, &job->routed);
     if (job->tapped) tap_wave(job);
@@ -236,7 +197,8 @@ static void sum_piece(const void *argument, uint32_t piece) {
         size_t result = i < routes ? job->sorted_as[row * routes + i] : op->out.rows * routes + row;
         float weight = i < routes ? hr_row(op->routes.weights, row)[i]
                                   : hr_sigmoid(*hr_row(op->shared_gate, row));
-        if (op->gains && i < routes) weight *= hr_floats(op->gains)[route_ids(op->routes, row)[i]];
+        if (op->gains && i < routes)
+            weight *= hr_floats(op->gains)[hr_route_ids(op->routes, row)[i]];
         job->cpu->kernels.mix(hr_row(op->out, row) + at, 1, hr_row(job->results, result) + at,
                               op->scale * weight, HR_MIN(op->out.width - at, SUM_COLUMNS));
     }
@@ -251,10 +213,11 @@ void hr_cpu_experts(hr_pass *pass, const hr_experts *op) {
     if (!hr_pass_live(pass) || !rows) return;
 
     hr_cache *cache = job.cpu->store->cache;
-    size_t chosen = sort_pairs(&job);
+    hr_demand demand = {op->layer, rows, sort_pairs(&job), job.chosen, job.uses};
     hr_phase phase = hr_pass_enter(pass, HR_PHASE_DISK);
-    hr_cache_request(cache, op->layer, job.chosen, chosen);
+    hr_cache_request(cache, &demand);
     hr_pass_enter(pass, phase);
+    hr_cpu_guess(pass, &job.guess);
 
     hr_cpu_fill(job.cpu, &op->input, &job.operands);
     if (op->shared)
@@ -262,7 +225,7 @@ void hr_cpu_experts(hr_pass *pass, const hr_experts *op) {
                   &op->shared[HR_DOWN]->matrix, NULL,
                   hr_buffer_rows(job.results, job.results.rows - rows, rows));
     for (gather_wave(pass, &job); job.member_count; gather_wave(pass, &job))
-        run_wave(&job);
+        run_wave(pass, &job);
     if (hr_cache_finish(cache, &pass->error))
         hr_cpu_rows(job.cpu, rows * (uint32_t)hr_div_up(op->out.width, SUM_COLUMNS),
                     (size_t)SUM_COLUMNS * op->routes.ids.width, sum_piece, &job);

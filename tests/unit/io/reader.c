@@ -7,7 +7,7 @@
 #include "io/reader.h"
 #include "unit.h"
 
-enum { FILE_BYTES = 300001, READS = 300, MOST_BYTES = 20000, SPAN = 7 * HR_SECTOR };
+enum { FILE_BYTES = 300001, READS = 600, MOST_BYTES = 20000, SPAN = 7 * HR_SECTOR };
 
 static char path[] = "reader-XXXXXX"; /* in the build folder: /tmp may refuse direct I/O */
 static uint8_t contents[FILE_BYTES];

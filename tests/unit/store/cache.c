@@ -39,6 +39,13 @@ static void check_expert(const rig *r, uint32_t layer, const hr_expert *expert) 
     }
 }
 
+static void request(hr_cache *cache, uint32_t layer, const uint32_t *ids, size_t count) {
+    uint32_t uses[HR_MAX_EXPERTS];
+    for (size_t i = 0; i < count; i++)
+        uses[i] = 1;
+    hr_cache_request(cache, &(hr_demand){layer, 1, (uint32_t)count, ids, uses});
+}
+
 /* Returns whether the request succeeded. */
 static bool random_request(rig *r, bool abandon) {
     hr_cache *cache = r->store.cache;
@@ -46,7 +53,7 @@ static bool random_request(rig *r, bool abandon) {
     size_t count = 0, taken = 0;
     for (uint32_t id = 0, odds = 1 + random_bits(&r->seed) % 4; id < r->g->experts; id++)
         if (random_bits(&r->seed) % odds == 0) ids[count++] = id;
-    hr_cache_request(cache, layer, ids, count);
+    request(cache, layer, ids, count);
     hr_expert held[2];
     while (hr_cache_take(cache, true, &held[0]) && !abandon) {
         size_t n = 1 + hr_cache_take(cache, false, &held[1]);
@@ -86,7 +93,7 @@ static void a_cache_smaller_than_a_pass_still_hits(void **state) {
             uint32_t ids[HR_MAX_EXPERTS];
             for (uint32_t id = 0; id < HR_MAX_EXPERTS; id++)
                 ids[id] = id;
-            hr_cache_request(cache, layer, ids, r.g->experts);
+            request(cache, layer, ids, r.g->experts);
             for (hr_expert expert; hr_cache_take(cache, true, &expert);)
                 hr_cache_release(cache, expert.id);
             assert_true(hr_cache_finish(cache, NULL));

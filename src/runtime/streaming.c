@@ -1,0 +1,108 @@
+#include "runtime/streaming.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "format/profile.h"
+#include "io/output.h"
+#include "runtime/model.h"
+
+enum { MAX_BIAS = 100, DEFAULT_PROTECTED = 3 };
+
+static bool take_bias(hr_route_bias *bias, const hr_model_options *o, hr_error *err) {
+    if (!(o->route_bias >= 0 && o->route_bias <= MAX_BIAS))
+        return hr_fail(err, HR_ERROR_ARGUMENT, "--route-bias is from 0 to %d", MAX_BIAS);
+    if (!(o->route_top_bias >= 0 && o->route_top_bias <= o->route_bias))
+        return hr_fail(err, HR_ERROR_ARGUMENT, "--route-top-bias is from 0 to --route-bias");
+    *bias = (hr_route_bias){.rest = o->route_bias,
+                            .top = o->route_top_bias,
+                            .top_count = o->route_top ? o->route_top : DEFAULT_PROTECTED};
+    return true;
+}
+
+bool hr_streaming_open(hr_streaming *streaming, hr_store *store, const hr_geometry *g,
+                       const hr_model_options *options, hr_error *err) {
+    static const char *const policies[] = {"learn", "lru", NULL};
+    static const char *const modes[] = {"auto", "on", "off", NULL};
+    int policy, mode;
+    if (!hr_choose("--evict", options->evict, policies, "learn or lru", &policy, err) ||
+        !hr_choose("--look-ahead", options->look_ahead, modes, "auto, on or off", &mode, err) ||
+        !take_bias(&store->bias, options, err))
+        return false;
+    hr_cache_configure(store->cache, (hr_policy_kind)policy, (hr_look_ahead)mode);
+    if (!g->experts && (options->profile || options->trace))
+        return hr_fail(err, HR_ERROR_UNSUPPORTED,
+                       "this model is dense, so it has no experts to %s; leave that flag out",
+                       options->profile ? "--profile" : "--trace");
+    if (options->trace) {
+        size_t bytes = strlen(options->trace) + 1;
+        if (!(streaming->trace_path = hr_alloc(bytes, 1, err))) return false;
+        memcpy(streaming->trace_path, options->trace, bytes);
+    }
+    if (!options->profile) return true;
+    streaming->profiled = (size_t)g->layers * g->experts;
+    streaming->profile = hr_profile_read(options->profile, g, err);
+    return streaming->profile;
+}
+
+void hr_streaming_free(hr_streaming *streaming) {
+    free(streaming->profile);
+    free(streaming->trace_path);
+}
+
+bool hr_streaming_start(const hr_streaming *streaming, hr_store *store, bool resident,
+                        hr_meter *meter, hr_error *err) {
+    if (streaming->trace_path && !hr_cache_trace(store->cache, streaming->trace_path, err))
+        return false;
+    if (!resident && !streaming->profile) return hr_meter_add(meter, 0, err);
+    return hr_cache_fill(store->cache, streaming->profile, streaming->profiled, meter, err);
+}
+
+/* ---- What the cache has seen --------------------------------------------------------------- */
+
+void hr_model_get_experts(const hr_model *model, uint8_t *tiers, uint64_t *uses) {
+    const hr_geometry *g = model->geometry;
+    for (size_t i = 0; i < (size_t)g->layers * g->experts; i++) {
+        uint64_t count;
+        bool held = hr_cache_holds(model->store.cache, i, &count);
+        if (tiers) tiers[i] = held ? HR_TIER_RAM : HR_TIER_DISK;
+        if (uses) uses[i] = count;
+    }
+}
+
+static int by_use(const void *left, const void *right, void *cache) {
+    uint32_t a = *(const uint32_t *)left, b = *(const uint32_t *)right;
+    uint64_t uses_a, uses_b;
+    hr_cache_holds(cache, a, &uses_a);
+    hr_cache_holds(cache, b, &uses_b);
+    if (uses_a != uses_b) return uses_a > uses_b ? -1 : 1;
+    return (a > b) - (a < b);
+}
+
+static bool write_profile(const hr_model *model, hr_output *output, hr_error *err) {
+    const hr_geometry *g = model->geometry;
+    size_t count = (size_t)g->layers * g->experts, bytes;
+    uint32_t *ranked = hr_alloc(count, sizeof *ranked, err);
+    if (!ranked) return false;
+    for (uint32_t i = 0; i < count; i++)
+        ranked[i] = i;
+    qsort_r(ranked, count, sizeof *ranked, by_use, model->store.cache);
+    uint8_t *file = hr_profile_encode(ranked, g, &bytes, err);
+    bool ok = file && hr_output_write(output, file, bytes, err) && hr_output_finish(output, err);
+    free(file);
+    free(ranked);
+    return ok;
+}
+
+bool hr_model_save_profile(const hr_model *model, const char *path, bool replace, hr_error *err) {
+    if (!model->geometry->experts)
+        return hr_fail(err, HR_ERROR_UNSUPPORTED, "%s is dense, so it has no experts to profile",
+                       hr_source_path(model->source));
+    hr_output *output = hr_output_create(path, replace, err);
+    bool ok = output && hr_output_spare(output, hr_source_path(model->source), err);
+    for (uint32_t file = 0; ok && file < hr_source_file_count(model->source); file++)
+        ok = hr_output_spare(output, hr_source_file(model->source, file, NULL), err);
+    ok = ok && write_profile(model, output, err);
+    hr_output_close(output);
+    return ok;
+}
