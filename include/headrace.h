@@ -88,6 +88,8 @@ typedef struct hr_model_options {
     float route_bias;       /* lossy: added to the router's logits of experts in memory */
     float route_top_bias;   /* the same for the protected routes, the first apart */
     uint32_t route_top;     /* how many routes are protected; default 3 */
+    const char *table; /* a GGUF file with the model's n-gram table; default: the model's own */
+    const char *norms; /* "raw" or "shifted": whether stored norm weights lack their 1; or "auto" */
 } hr_model_options;
 
 /* Reads the headers and the tokenizer of a GGUF file (any shard) or a Hugging Face or MLX folder,

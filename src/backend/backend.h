@@ -47,6 +47,7 @@ typedef enum hr_phase {
     HR_PHASE_EXPERTS,
     HR_PHASE_HEAD,
     HR_PHASE_DISK,
+    HR_PHASE_STREAMS,
     HR_PHASE_OTHER,
     HR_PHASE_COUNT
 } hr_phase;
@@ -100,6 +101,13 @@ typedef struct hr_norm {
     hr_buffer out;         /* may be `rows`, without `add` */
 } hr_norm;
 
+/* Norms and turns its queries, appends its key, and chooses the blocks that each row attends to. */
+typedef struct hr_indexer {
+    const hr_index_shape *shape;
+    const hr_weight *q_norm, *k_norm;
+    hr_buffer q, k; /* overwritten */
+} hr_indexer;
+
 /* Norms and turns queries and keys, appends keys and values to each run's state, and attends. */
 typedef struct hr_attention {
     const hr_attention_shape *shape;
@@ -113,6 +121,7 @@ typedef struct hr_attention {
     uint32_t layer;
     hr_buffer q, k, v; /* overwritten; v may be k, if it is normed */
     hr_buffer out;
+    const hr_indexer *indexer; /* NULL if a row attends to all that it sees */
 } hr_attention;
 
 /* The gated delta net, from its convolution to its gated norm. */
@@ -146,6 +155,26 @@ typedef struct hr_experts {
     bool overwrite; /* out starts as zeros */
 } hr_experts;
 
+/* A hyper-connection. With n each stream's RMS norm, and s their number:
+ *     out = the mean over the streams of n * sigmoid(up * silu(down * n / s))
+ *     shares = inject * n / s */
+typedef struct hr_hyper {
+    const hr_weight *norm, *down, *up, *inject; /* without the last, there are no shares */
+    float epsilon;
+    hr_buffer streams, out, shares;
+} hr_hyper;
+
+/* Each stream gains the value, gated by the stream's likeness to its own part of the key, and then
+ * the SiLU of a dilated convolution over the norms of those gated values. */
+typedef struct hr_ngram_features {
+    const hr_ngram_shape *shape;
+    const hr_weight *key_norm, *query_norm, *conv_norm;
+    const hr_weight *conv; /* [taps, channels] */
+    float epsilon;
+    hr_buffer key, value; /* the key is overwritten */
+    hr_buffer streams;
+} hr_ngram_features;
+
 struct hr_backend {
     const char *device, *isa;
     hr_state_layout state;
@@ -169,6 +198,7 @@ struct hr_backend {
     void (*project)(hr_pass *pass, const hr_input *input, const hr_projection *list, size_t count);
     void (*norm)(hr_pass *pass, const hr_norm *op);
     void (*attend)(hr_pass *pass, const hr_attention *op);
+    void (*attend_sparse)(hr_pass *pass, const hr_attention *op); /* for one with an indexer */
     void (*delta)(hr_pass *pass, const hr_delta *op);
 
     /* A softmax over the logits, of which the routes keep the largest; ties go to the lower id.
@@ -183,6 +213,16 @@ struct hr_backend {
 
     /* Each value becomes limit * tanh(value / limit). */
     void (*cap)(hr_pass *pass, hr_buffer rows, float limit);
+
+    void (*mix_streams)(hr_pass *pass, const hr_hyper *op);
+    /* Each stream gains 2 * sigmoid(its share) * rows. Without shares, it becomes the rows. */
+    void (*spread)(hr_pass *pass, hr_buffer rows, const hr_buffer *shares, hr_buffer streams);
+
+    /* The rows of the store's n-gram table for the batch's tokens. A request only starts to read.
+     */
+    void (*request_ngrams)(hr_pass *pass, const hr_ngram_shape *shape);
+    void (*read_ngrams)(hr_pass *pass, const hr_ngram_shape *shape, hr_buffer out);
+    void (*add_ngrams)(hr_pass *pass, const hr_ngram_features *op);
 
     /* Moves the batch's wanted rows to the front. */
     void (*keep_wanted)(hr_pass *pass, hr_buffer rows);

@@ -14,6 +14,7 @@ struct hr_catalogue {
     const hr_source *source;
     const hr_family *family;
     hr_geometry geometry;
+    hr_sharded_table ngrams;
     char trunk[HR_MAX_NAME + 1];                 /* in front of every name but the head's */
     char layers[HR_MAX_NAME + sizeof "layers."]; /* in front of a layer's number */
     bool offset_norms;                           /* the stored norms lack their 1 */
@@ -89,13 +90,35 @@ static hr_fix fix_of(const hr_catalogue *c, hr_role role) {
     return HR_FIX_NONE;
 }
 
+/* The height of a stored matrix that joins two. */
+static uint32_t joined_rows(const hr_geometry *g, const hr_naming *row) {
+    return strstr(row->name, "indexer") ? (g->index.heads + 1) * g->index.head_size
+                                        : g->stream_rank + g->streams;
+}
+
+static bool gather_rows(const hr_catalogue *c, const hr_raw_tensor *stored, const hr_naming *row,
+                        uint32_t rows, uint32_t cols, hr_tensor *out, hr_error *err) {
+    bool joined =
+        row->role == HR_ROLE_BOTTOM || (row->role == HR_ROLE_TOP && stored->shape.size[0] != rows);
+    uint32_t height = joined ? joined_rows(&c->geometry, row) : rows;
+    if (!hr_gather_planes(c->source, stored, (hr_stack){1, height, cols, 0}, out, err))
+        return false;
+    out->layout.rows = row->role == HR_ROLE_BOTTOM ? height - rows : 0;
+    if (out->layout.type == HR_FP8 && out->layout.rows % HR_FP8_TILE)
+        return hr_fail(err, HR_ERROR_UNSUPPORTED,
+                       "%s: in tensor %s, two matrices share a tile of scales" HR_OTHER_RELEASE,
+                       c->source->path, stored->name);
+    for (hr_plane p = HR_CODES; p < HR_PLANES; p++)
+        out->place[p].offset += hr_plane_bytes(&out->layout, p);
+    out->layout.rows = rows;
+    return true;
+}
+
 bool hr_catalogue_tensor(const hr_catalogue *catalogue, int layer, const char *name, uint32_t rows,
                          uint32_t cols, hr_tensor *out, hr_error *err) {
     const hr_naming *row;
     const hr_raw_tensor *stored = find(catalogue, (request){layer, name, 0}, &row, err);
-    if (!stored ||
-        !hr_gather_planes(catalogue->source, stored, (hr_stack){1, rows, cols, 0}, out, err))
-        return false;
+    if (!stored || !gather_rows(catalogue, stored, row, rows, cols, out, err)) return false;
     out->fix = fix_of(catalogue, row->role);
     return true;
 }
@@ -184,6 +207,15 @@ static const hr_naming *naming_of(const hr_catalogue *c, const char *name_in_lay
     return NULL;
 }
 
+/* A family with streams has no norms in front of its blocks, and n-grams in one layer at most. */
+static bool suits_streams(const hr_catalogue *c, const hr_naming *row, const char *rest,
+                          unsigned long layer) {
+    const hr_ngram_shape *ngram = &c->geometry.ngram;
+    if (after(rest, "ple"))
+        return ngram->order && layer == ngram->layer && (row || after(rest, "ple.ple_embedding."));
+    return row && strcmp(row->name, "attn_norm") != 0 && strcmp(row->name, "ffn_norm") != 0;
+}
+
 /* A bias or a layer that nobody asks for would give wrong text in silence. Layers from
  * geometry.layers up to `stored_layers` are drafters, which have tensors of their own. */
 static bool survey_tensor(hr_catalogue *c, const char *name, double stored_layers, hr_error *err) {
@@ -199,7 +231,8 @@ static bool survey_tensor(hr_catalogue *c, const char *name, double stored_layer
                            c->geometry.layers);
         const hr_naming *row = naming_of(c, rest);
         c->single_experts |= row && row->role == HR_ROLE_ONE_EXPERT;
-        used = row || layer >= c->geometry.layers || hr_ends_with(rest, "rotary_emb.inv_freq");
+        used = (c->geometry.streams ? suits_streams(c, row, rest, layer) : row != NULL) ||
+               layer >= c->geometry.layers || hr_ends_with(rest, "rotary_emb.inv_freq");
     }
     return used || hr_fail(err, HR_ERROR_UNSUPPORTED,
                            "%s has the tensor %s, which is not supported in a %s model; use "
@@ -249,6 +282,65 @@ static bool has_offset_norms(const hr_catalogue *c) {
     return c->source->format == HR_FORMAT_HF;
 }
 
+static bool add_values(const hr_catalogue *c, const hr_raw_tensor *norm, double *sum, double *count,
+                       hr_error *err) {
+    if (norm->type > HR_BF16 || !norm->bytes || norm->bytes > HR_MIB) return true; /* no norm */
+    uint32_t n = (uint32_t)(norm->bytes / hr_types[norm->type].bytes);
+    float *values = hr_alloc(2, n * sizeof *values, err);
+    bool ok = values && hr_contents_read(c->source, norm, values + n, err);
+    if (ok)
+        hr_decode_row(&(hr_matrix){{norm->type, HR_F32, 1, n}, {(uint8_t *)(values + n)}}, 0,
+                      values);
+    for (uint32_t i = 0; ok && i < n; i++)
+        *sum += values[i];
+    *count += n;
+    free(values);
+    return ok;
+}
+
+/* MLX exports of a family with streams come both ways, under the same names. Trained weights have a
+ * mean of about 0.2 as transformers holds them, and so of 1.2 with the 1 added. */
+static bool guess_norms(hr_catalogue *c, hr_error *err) {
+    double sum = 0, count = 0;
+    for (const hr_naming *row = hr_namings; row->name; row++) {
+        if (row->role != HR_ROLE_NORM || !spelling(c, row)) continue;
+        for (int layer = 0; layer < (int)c->geometry.layers; layer++) {
+            const hr_raw_tensor *norm = find_as(c, row, (request){layer, row->name, 0});
+            if (norm && !add_values(c, norm, &sum, &count, err)) return false;
+        }
+    }
+    double mean = count ? sum / count : 0;
+    c->offset_norms = mean < 0.7;
+    return !(mean > 0.55 && mean < 0.85) ||
+           hr_fail(err, HR_ERROR_UNSUPPORTED,
+                   "%s: the norms' mean of %.2f does not tell whether 1 was added to them; try "
+                   "--norms raw and --norms shifted",
+                   c->source->path, mean);
+}
+
+static bool settle_norms(hr_catalogue *c, hr_error *err) {
+    hr_norms told = c->source->norms;
+    c->offset_norms = told ? told == HR_NORMS_RAW : has_offset_norms(c);
+    if (told)
+        return c->family->traits & HR_HAS_OFFSET_NORMS ||
+               hr_fail(err, HR_ERROR_ARGUMENT, "%s models store their norms one way; drop --norms",
+                       c->geometry.architecture);
+    bool from_mlx = c->source->config && !c->offset_norms;
+    return !(c->geometry.streams && from_mlx) || guess_norms(c, err);
+}
+
+/* Pruned releases may keep the settings of the whole model, so the router counts the experts. */
+static bool read_streams(hr_catalogue *c, hr_settings *settings) {
+    hr_geometry *g = &c->geometry;
+    hr_read_streams(settings, g);
+    const hr_raw_tensor *router = peek(c, 0, "ffn_gate_inp"),
+                        *norm = peek(c, HR_NO_LAYER, "output_norm");
+    if (router && router->shape.size[0] >= g->experts_used)
+        g->experts = HR_MIN(g->experts, router->shape.size[0]);
+    if (norm) hr_settings_refuse(settings, "a norm in front of the head (%s)", norm->name);
+    return !settings->failed && hr_read_ngrams(settings, c->layers, g, &c->ngrams);
+}
+
 /* A stored head is always used. One that config.json calls for must not be missed in silence. */
 static bool has_tied_head(const hr_catalogue *c, const hr_settings *settings) {
     if (peek(c, HR_NO_LAYER, "output")) return false;
@@ -273,7 +365,8 @@ static bool check_embedding(hr_catalogue *c, hr_error *err) {
 static bool check_last_layer(const hr_catalogue *c, hr_error *err) {
     const hr_geometry *g = &c->geometry;
     hr_tensor unused;
-    return hr_catalogue_tensor(c, (int)g->layers - 1, "attn_norm", 1, g->width, &unused, err);
+    return hr_catalogue_tensor(c, (int)g->layers - 1, g->streams ? "hc_attn_norm" : "attn_norm", 1,
+                               HR_MAX(g->streams, 1) * g->width, &unused, err);
 }
 
 static bool read_catalogue(hr_catalogue *c, hr_error *err) {
@@ -284,7 +377,11 @@ static bool read_catalogue(hr_catalogue *c, hr_error *err) {
     if (settings.failed) return false;
     find_prefixes(c);
     if (c->source->format == HR_FORMAT_GGUF) find_gguf_mixers(c);
-    c->offset_norms = has_offset_norms(c);
+    if (c->family->traits & HR_HAS_STREAMS && !read_streams(c, &settings)) return false;
+    if (c->source->table.name && !c->ngrams.count)
+        return hr_fail(err, HR_ERROR_ARGUMENT, "%s has no use for an n-gram table; drop --table",
+                       c->source->path);
+    if (!settle_norms(c, err)) return false;
     c->geometry.tied_head = has_tied_head(c, &settings);
     return survey(c, &settings) && check_embedding(c, err) && check_last_layer(c, err);
 }
@@ -299,9 +396,14 @@ hr_catalogue *hr_catalogue_open(const hr_source *source, hr_error *err) {
 }
 
 void hr_catalogue_close(hr_catalogue *catalogue) {
+    if (catalogue) free(catalogue->ngrams.shards);
     free(catalogue);
 }
 
 const hr_geometry *hr_catalogue_geometry(const hr_catalogue *catalogue) {
     return &catalogue->geometry;
+}
+
+const hr_sharded_table *hr_catalogue_ngrams(const hr_catalogue *catalogue) {
+    return &catalogue->ngrams;
 }

@@ -94,3 +94,12 @@ const hr_raw_tensor *hr_contents_find(const hr_source *source, const char *name)
     return bsearch(name, source->tensors, source->tensor_count, sizeof *source->tensors,
                    name_against_tensor);
 }
+
+bool hr_contents_read(const hr_source *source, const hr_raw_tensor *tensor, void *out,
+                      hr_error *err) {
+    hr_input input;
+    if (!hr_input_open(&input, source->files[tensor->file].path, err)) return false;
+    bool ok = hr_input_read(&input, tensor->offset, out, tensor->bytes, err);
+    hr_input_close(&input);
+    return ok;
+}

@@ -14,6 +14,8 @@ enum {
     HR_MAX_RANK = 6,
 };
 
+#define HR_GGUF_TABLE "per_layer_token_embd.weight"
+
 /* Element types of safetensors that are no weight type by themselves. They continue hr_type. */
 enum { HR_RAW_U8 = HR_TYPE_COUNT, HR_RAW_U32, HR_RAW_OTHER };
 
@@ -53,6 +55,8 @@ struct hr_source {
     size_t file_count, file_capacity;
     hr_raw_tensor *tensors; /* sorted by name once the source is open */
     size_t tensor_count, tensor_capacity;
+    hr_raw_tensor table; /* from hr_source_add_table; else without a name */
+    hr_norms norms;
 };
 
 /* A reader adds a file's tensors, with offsets that count from `data_at`, and then the file. */
@@ -63,6 +67,10 @@ bool hr_contents_add_file(hr_source *source, const hr_input *input, uint64_t dat
 bool hr_contents_sort(hr_source *source, hr_error *err);
 
 const hr_raw_tensor *hr_contents_find(const hr_source *source, const char *name);
+
+/* Reads a small tensor whole. */
+bool hr_contents_read(const hr_source *source, const hr_raw_tensor *tensor, void *out,
+                      hr_error *err);
 
 /* False if the count passes 2^56, so that what remains can be turned into bits. */
 bool hr_shape_count(const hr_shape *shape, uint64_t *count);

@@ -14,6 +14,7 @@ typedef enum hr_trait {
     HR_HAS_OFFSET_NORMS = 1 << 6,  /* transformers multiplies by 1 + w */
     HR_HAS_ADJACENT_GGUF = 1 << 7, /* the converter reorders q and k for RoPE on adjacent pairs */
     HR_HAS_TOPK_SWITCH = 1 << 8,   /* config.json says whether the router renormalises */
+    HR_HAS_STREAMS = 1 << 12, /* hyper-connections for norms, sparse attention, perhaps n-grams */
 } hr_trait;
 
 typedef struct hr_family {
@@ -34,6 +35,8 @@ typedef enum hr_role {
     HR_ROLE_STACK,       /* [experts, rows, cols] */
     HR_ROLE_FIRST_HALF,  /* [experts, 2 * rows, cols] */
     HR_ROLE_SECOND_HALF, /* the same */
+    HR_ROLE_TOP,         /* a matrix that may have another below it */
+    HR_ROLE_BOTTOM,      /* that other */
 } hr_role;
 
 /* One way to store a tensor. The first row that a file has counts. ".weight" may follow a name. */

@@ -87,6 +87,9 @@ static void read_delta(hr_settings *s, hr_delta_shape *d) {
     d->conv =
         hr_setting_count(s, "ssm.conv_kernel", "linear_conv_kernel_dim", HR_REQUIRED, HR_MAX_CONV);
     d->tiled_heads = !s->config;
+    d->sigmoid_gate =
+        has(s, HR_HAS_STREAMS) &&
+        (!s->config || hr_span_is(hr_setting_text(s, NULL, "output_gate_type", ""), "sigmoid"));
 
     uint32_t heads = s->config ? 1 : d->value_heads; /* GGUF gives the size of all together */
     uint32_t size = hr_setting_count(s, "ssm.inner_size", "linear_value_head_dim", HR_REQUIRED,
@@ -96,6 +99,12 @@ static void read_delta(hr_settings *s, hr_delta_shape *d) {
         hr_settings_unsound(s, "the delta net's %u value heads fit neither its size nor %u keys",
                             d->value_heads, d->key_heads);
     if (d->conv < 2) hr_settings_refuse(s, "a delta net without a convolution");
+}
+
+static bool is_attention(const hr_settings *s, hr_span type) {
+    return hr_span_is(type, "full_attention") || hr_span_is(type, "attention") ||
+           (has(s, HR_HAS_STREAMS) &&
+            (hr_span_is(type, "qwen_sparse_attention") || hr_span_is(type, "indexed_attention")));
 }
 
 static void read_layer_types(hr_settings *s, const json_t *types, hr_geometry *g) {
@@ -108,7 +117,7 @@ static void read_layer_types(hr_settings *s, const json_t *types, hr_geometry *g
         hr_span type = hr_json_span(json_array_get(types, i));
         if (has(s, HR_HAS_DELTA) && hr_span_is(type, "linear_attention"))
             g->mixer[i] = HR_MIXER_DELTA;
-        else if (!hr_span_is(type, "full_attention") && !hr_span_is(type, "attention"))
+        else if (!is_attention(s, type))
             hr_settings_refuse(s, "the layer type \"%.*s\"", HR_SHOWN(type));
     }
 }
@@ -146,7 +155,7 @@ static void check_assumptions(hr_settings *s, const hr_geometry *g) {
             hr_settings_refuse(s, "%s", assumptions[i].otherwise);
     }
     static const char *const activations[] = {"hidden_act", "output_gate_type"};
-    for (size_t i = 0; i < HR_COUNT(activations); i++) {
+    for (size_t i = 0; i < HR_COUNT(activations) - g->delta.sigmoid_gate; i++) {
         hr_span name = hr_setting_text(s, NULL, activations[i], "silu");
         if (!hr_span_is(name, "silu") && !hr_span_is(name, "swish"))
             hr_settings_refuse(s, "the activation \"%.*s\" (%s)", HR_SHOWN(name), activations[i]);

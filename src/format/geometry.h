@@ -11,6 +11,9 @@ enum {
     HR_MAX_EXPERTS = 4096,
     HR_MAX_EXPERTS_USED = 64,
     HR_MAX_CONV = 8,
+    HR_MAX_INDEX_BLOCK = 8,
+    HR_MAX_NGRAM = 8,
+    HR_MAX_NGRAM_HEADS = 64,
 };
 
 typedef enum hr_mixer { HR_MIXER_ATTENTION, HR_MIXER_DELTA, HR_MIXER_SLIDING } hr_mixer;
@@ -36,6 +39,23 @@ typedef struct hr_delta_shape {
     bool sigmoid_gate; /* of the output, in place of SiLU */
 } hr_delta_shape;
 
+/* Sparse attention: a row attends to the blocks of positions that an index scores highest. */
+typedef struct hr_index_shape {
+    uint32_t heads, head_size; /* no heads if attention is dense */
+    uint32_t block;            /* positions; it divides HR_MAX_INDEX_BLOCK */
+    uint32_t kept_blocks;
+} hr_index_shape;
+
+/* Features of the last 2 to `order` tokens, which each head looks up by their hash. */
+typedef struct hr_ngram_shape {
+    uint32_t order;           /* 0 if there are none */
+    uint32_t layer, conv;     /* in front of which they are added; taps */
+    uint32_t heads, row_size; /* each length has an equal share of the heads */
+    hr_token boundary;        /* no n-gram reaches back past it */
+    uint64_t multipliers[HR_MAX_NGRAM];
+    uint32_t sizes[HR_MAX_NGRAM_HEADS], offsets[HR_MAX_NGRAM_HEADS]; /* each head's rows */
+} hr_ngram_shape;
+
 /* Every count that the architecture uses is at least 1, and no product of two overflows. */
 typedef struct hr_geometry {
     const char *architecture; /* GGUF's name: "llama", "qwen35moe", ... */
@@ -55,6 +75,9 @@ typedef struct hr_geometry {
     uint32_t borrowing_layers;
     hr_attention_shape attention, sliding;
     hr_delta_shape delta;
+    uint32_t streams, stream_rank; /* of a residual with hyper-connections; else 0 */
+    hr_index_shape index;
+    hr_ngram_shape ngram;
     hr_mixer mixer[HR_MAX_LAYERS];
     /* Of each layer's dense block, where that is not ffn_width. It may stand beside experts. */
     uint32_t dense_width[HR_MAX_LAYERS];

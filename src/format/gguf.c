@@ -183,7 +183,7 @@ static bool read_shard(hr_source *source, const char *path, uint32_t number, uin
     if (!hr_input_open(&p.input, path, err)) return false;
     uint64_t tensors;
     bool ok = read_preamble(&p) && take(&p, 8, &tensors) && read_pairs(&p) &&
-              check_split(&p, number, count) &&
+              (!count || check_split(&p, number, count)) &&
               (source->metadata_only || read_tensors(&p, source, tensors));
     hr_input_close(&p.input);
     if (number == 0)
@@ -224,4 +224,8 @@ bool hr_gguf_read(hr_source *source, const char *path, hr_error *err) {
     bool ok = sibling && read_shards(source, sibling, &name, err);
     free(sibling);
     return ok;
+}
+
+bool hr_gguf_read_alone(hr_source *source, const char *path, hr_error *err) {
+    return read_shard(source, path, 0, 0, err);
 }

@@ -22,5 +22,6 @@ void hr_metadata_free(hr_metadata *metadata);
 
 /* Fills the source from the file at `path` and the shards beside it. */
 bool hr_gguf_read(hr_source *source, const char *path, hr_error *err);
+bool hr_gguf_read_alone(hr_source *source, const char *path, hr_error *err); /* even a shard */
 
 #endif

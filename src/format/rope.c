@@ -116,7 +116,7 @@ static void apply_divisors(hr_settings *s, hr_attention_shape *a) {
 
 static uint32_t read_size(hr_settings *s, uint32_t head_size) {
     double share = hr_setting_real(s, NULL, "partial_rotary_factor", s->family->rope_share);
-    if (share > 1 || (share != 1 && s->family->rope_share == 1))
+    if (share > 1 || (share != 1 && !(s->family->traits & HR_HAS_DELTA)))
         hr_settings_refuse(s, "a partial_rotary_factor of %g", share);
     uint32_t usual = (uint32_t)(head_size * fmin(share, 1));
     uint32_t size = hr_setting_count(s, "rope.dimension_count", NULL, HR_MAX(usual, 1), head_size);

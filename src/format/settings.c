@@ -115,6 +115,10 @@ bool hr_setting_exists(const hr_settings *settings, const char *gguf, const char
     return gguf && hr_metadata_has(&settings->source->metadata, key_of(settings, gguf, NULL).text);
 }
 
+bool hr_setting_items(const hr_settings *settings, const char *gguf, hr_meta_array *out) {
+    return hr_meta_items(settings->source, key_of(settings, gguf, NULL).text, out);
+}
+
 /* Converters may write a value once for each layer. */
 static double same_in_every_layer(hr_settings *settings, const char *name) {
     hr_meta_array items;

@@ -25,6 +25,8 @@ bool hr_settings_open(hr_settings *settings, const hr_source *source, hr_error *
 bool hr_setting_exists(const hr_settings *settings, const char *gguf, const char *json);
 const json_t *hr_setting_json(const hr_settings *settings, const char *json);
 
+bool hr_setting_items(const hr_settings *settings, const char *gguf, hr_meta_array *out);
+
 /* From 1 to `most`. */
 uint32_t hr_setting_count(hr_settings *settings, const char *gguf, const char *json,
                           uint32_t fallback, uint32_t most);

@@ -2,6 +2,7 @@
 #ifndef HR_FORMAT_SHAPE_H
 #define HR_FORMAT_SHAPE_H
 
+#include "format/ngram.h"
 #include "format/settings.h"
 
 enum {
@@ -16,5 +17,11 @@ void hr_read_geometry(hr_settings *settings, hr_geometry *geometry);
 
 /* Fills the attention's rope_* from its head size, and lengthens the context under YaRN. */
 void hr_read_rope(hr_settings *settings, hr_geometry *geometry);
+
+/* These two are for a family with HR_HAS_STREAMS, and need the mixers. The second also finds the
+ * table, whose names start with `layers` and a number. Free its shards even after a failure. */
+void hr_read_streams(hr_settings *settings, hr_geometry *geometry);
+bool hr_read_ngrams(hr_settings *settings, const char *layers, hr_geometry *geometry,
+                    hr_sharded_table *table);
 
 #endif

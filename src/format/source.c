@@ -44,11 +44,38 @@ void hr_source_close(hr_source *source) {
     for (size_t i = 0; i < source->file_count; i++)
         free(source->files[i].path);
     free(source->tensors);
+    free(source->table.name);
     free(source->files);
     hr_metadata_free(&source->metadata);
     json_decref(source->config);
     free(source->path);
     free(source);
+}
+
+static bool adopt_table(hr_source *source, const hr_source *other, hr_error *err) {
+    const hr_raw_tensor *table = hr_contents_find(other, HR_GGUF_TABLE);
+    if (!table)
+        return hr_fail(err, HR_ERROR_FORMAT,
+                       "%s holds no n-gram table (" HR_GGUF_TABLE
+                       "); give --table the file or the shard that does",
+                       other->path);
+    source->table = *table;
+    if (!(source->table.name = hr_copy_text(table->name, strlen(table->name), err))) return false;
+    source->table.file = (uint16_t)source->file_count;
+    return hr_contents_add_file(source, &(hr_input){other->path, -1, other->files->bytes}, 0, err);
+}
+
+bool hr_source_add_table(hr_source *source, const char *path, hr_error *err) {
+    hr_source *other = hr_alloc(1, sizeof *other, err);
+    bool ok = other && (other->path = hr_copy_text(path, strlen(path), err)) &&
+              hr_gguf_read_alone(other, path, err) && hr_contents_sort(other, err) &&
+              adopt_table(source, other, err);
+    hr_source_close(other);
+    return ok;
+}
+
+void hr_source_set_norms(hr_source *source, hr_norms norms) {
+    source->norms = norms;
 }
 
 hr_format hr_source_format(const hr_source *source) {

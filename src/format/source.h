@@ -17,6 +17,12 @@ hr_source *hr_source_open(const char *path, hr_error *err);
 hr_source *hr_source_open_metadata(const char *path, hr_error *err);
 void hr_source_close(hr_source *source);
 
+/* What a user may add before the catalogue is made: a GGUF file, which may be one shard of any set,
+ * whose n-gram table takes the place of the model's; and whether the norms have had 1 added. */
+typedef enum hr_norms { HR_NORMS_AUTO, HR_NORMS_RAW, HR_NORMS_SHIFTED } hr_norms;
+bool hr_source_add_table(hr_source *source, const char *path, hr_error *err);
+void hr_source_set_norms(hr_source *source, hr_norms norms);
+
 hr_format hr_source_format(const hr_source *source);
 const char *hr_source_path(const hr_source *source); /* as the user gave it */
 

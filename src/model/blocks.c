@@ -68,7 +68,23 @@ hr_attention_block hr_declare_attention(hr_builder *b, unsigned features) {
         w.q_norm = hr_declare_vector(b, "attn_q_norm", shape->head_size);
         if (own) w.k_norm = hr_declare_vector(b, "attn_k_norm", shape->head_size);
     }
+    if (features & HR_INDEXED) {
+        const hr_index_shape *index = &b->geometry->index;
+        w.index.q = hr_declare_matrix(b, "indexer.q_proj", index->heads * index->head_size, width);
+        w.index.k = hr_declare_matrix(b, "indexer.k_proj", index->head_size, width);
+        w.index.q_norm = hr_declare_vector(b, "indexer.q_norm", index->head_size);
+        w.index.k_norm = hr_declare_vector(b, "indexer.k_norm", index->head_size);
+    }
     return w;
+}
+
+static void attend_sparse(hr_pass *pass, const hr_geometry *g, const hr_attention_block *w,
+                          hr_attention op, hr_buffer x) {
+    hr_projection in[] = {into_new(pass, w->index.q, x), into_new(pass, w->index.k, x)};
+    project(pass, normed(x, w->norm, g), in, HR_COUNT(in));
+    op.indexer = &(hr_indexer){&g->index, w->index.q_norm, w->index.k_norm, in[0].out, in[1].out};
+    hr_pass_enter(pass, HR_PHASE_ATTENTION);
+    pass->backend->attend_sparse(pass, &op);
 }
 
 void hr_run_attention(hr_pass *pass, const hr_geometry *g, uint32_t layer,
@@ -92,7 +108,10 @@ void hr_run_attention(hr_pass *pass, const hr_geometry *g, uint32_t layer,
                        .v = in[w->v ? 2 : 1].out,
                        .out = hr_pass_buffer(pass, x.rows, w->out->matrix.layout.cols)};
     hr_pass_enter(pass, HR_PHASE_ATTENTION);
-    pass->backend->attend(pass, &op);
+    if (w->index.q)
+        attend_sparse(pass, g, w, op, x);
+    else
+        pass->backend->attend(pass, &op);
     project_result(pass, g, w->out, (hr_input){.rows = op.out}, x, out);
 }
 

@@ -10,11 +10,14 @@ const hr_weight *hr_declare(hr_builder *b, const char *name, uint32_t rows, uint
 const hr_weight *hr_declare_matrix(hr_builder *b, const char *name, uint32_t rows, uint32_t cols);
 const hr_weight *hr_declare_vector(hr_builder *b, const char *name, uint32_t size);
 
-enum { HR_QK_NORM = 1, HR_OUTPUT_GATE = 2, HR_V_NORM = 4 };
+enum { HR_QK_NORM = 1, HR_OUTPUT_GATE = 2, HR_V_NORM = 4, HR_INDEXED = 8 };
 
 typedef struct hr_attention_block {
     const hr_weight *norm, *q, *k, *v, *out, *q_norm, *k_norm;
     bool gated, norm_values;
+    struct {
+        const hr_weight *q, *k, *q_norm, *k_norm;
+    } index; /* of sparse attention */
 } hr_attention_block;
 
 hr_attention_block hr_declare_attention(hr_builder *b, unsigned features);

@@ -35,6 +35,6 @@ typedef struct hr_family {
     hr_buffer (*leave)(hr_pass *pass, const hr_geometry *g, const void *ends, hr_buffer x);
 } hr_family;
 
-extern const hr_family hr_llama_family, hr_qwen3_family, hr_qwen35_family;
+extern const hr_family hr_llama_family, hr_qwen3_family, hr_qwen35_family, hr_qwen4exp_family;
 
 #endif

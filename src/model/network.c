@@ -12,7 +12,7 @@ static const struct {
     {"llama", &hr_llama_family},      {"granite", &hr_llama_family},
     {"granitemoe", &hr_llama_family}, {"qwen3", &hr_qwen3_family},
     {"qwen3moe", &hr_qwen3_family},   {"qwen35", &hr_qwen35_family},
-    {"qwen35moe", &hr_qwen35_family},
+    {"qwen35moe", &hr_qwen35_family}, {"qwen4exp", &hr_qwen4exp_family},
 };
 
 static void *layer_at(const hr_network *network, size_t index) {

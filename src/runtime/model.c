@@ -71,6 +71,14 @@ static double row_share(const hr_model *model) {
     return model->plan.resident ? 0.45 : 0.8;
 }
 
+static bool amend_source(hr_source *source, const hr_model_options *o, hr_error *err) {
+    static const char *const names[] = {"auto", "raw", "shifted", NULL};
+    int norms;
+    if (!hr_choose("--norms", o->norms, names, "auto, raw or shifted", &norms, err)) return false;
+    hr_source_set_norms(source, (hr_norms)norms);
+    return !o->table || hr_source_add_table(source, o->table, err);
+}
+
 static size_t batch_bytes(void *model, uint32_t rows) {
     return hr_workspace_bytes(model, rows);
 }
@@ -83,7 +91,8 @@ static void measure_needs(hr_model *model, const hr_model_options *o, uint64_t p
     uint64_t held = o->route_bias > 0 ? hr_steady_resident_bytes() : hr_resident_bytes();
     model->needs = (hr_needs){
         .process = held + PROCESS_MARGIN + model->threads * THREAD_MARGIN,
-        .weights = hr_loan_bytes(model->store.weights.bytes),
+        .weights =
+            hr_loan_bytes(model->store.weights.bytes) + hr_row_cache_bytes(model->store.ngrams),
         .tables = hr_loan_bytes(model->store.tables.bytes),
         .opening_peak = peak > peak_before ? peak : 0,
         .cache_least = cache.least,
@@ -109,7 +118,7 @@ static bool open_model(hr_model *model, const char *path, const hr_model_options
     uint64_t peak_before = hr_peak_resident_bytes();
     hr_reader_kind reader;
     if (!check_options(model, o, &reader, err) || !check_drafting(&model->drafting, o, err) ||
-        !(model->source = hr_source_open(path, err)) ||
+        !(model->source = hr_source_open(path, err)) || !amend_source(model->source, o, err) ||
         !(model->catalogue = hr_catalogue_open(model->source, err)))
         return false;
     model->geometry = hr_catalogue_geometry(model->catalogue);

@@ -7,7 +7,7 @@
 
 typedef struct census {
     uint64_t bytes[HR_TYPE_COUNT];
-    uint64_t parameters, one_expert_a_layer;
+    uint64_t parameters, one_expert_a_layer, ngram_bytes;
 } census;
 
 static void count(census *c, const hr_layout *layout, uint64_t copies) {
@@ -22,6 +22,11 @@ static census take_census(const hr_model *model) {
         count(&c, &weight->tensor.layout, 1);
     for (const hr_weight *table = model->store.tables.first; table; table = table->next)
         count(&c, &table->tensor.layout, 1);
+    const hr_sharded_table *ngrams = hr_catalogue_ngrams(model->catalogue);
+    for (size_t i = 0; i < ngrams->count; i++) {
+        count(&c, &ngrams->shards[i].tensor.layout, 1);
+        c.ngram_bytes += hr_layout_bytes(&ngrams->shards[i].tensor.layout);
+    }
     for (uint32_t layer = 0; g->experts && layer < g->layers; layer++)
         for (hr_expert_part part = 0; part < HR_EXPERT_PARTS; part++) {
             const hr_layout *layout = hr_cache_layout(model->store.cache, layer, part);
@@ -57,6 +62,7 @@ void hr_model_get_info(const hr_model *model, hr_model_info *info) {
         .files = hr_source_file_count(model->source),
         .parameters = c.parameters,
         .dense_bytes = hr_weights_file_bytes(&model->store.weights),
+        .table_bytes = c.ngram_bytes,
         .expert_bytes = c.one_expert_a_layer * g->experts,
         .token_expert_bytes = c.one_expert_a_layer * g->experts_used,
         .kv_bytes_per_token = model->backend->state.page_bytes / HR_PAGE_TOKENS,
@@ -98,7 +104,8 @@ const char *hr_model_weight_type(const hr_model *model, size_t index, uint64_t *
 void hr_model_get_stats(const hr_model *model, hr_stats *stats) {
     hr_cache_counts counts = hr_cache_get_counts(model->store.cache);
     hr_stats all = {.size = sizeof all,
-                    .disk_bytes = hr_reader_bytes(model->store.reader),
+                    .disk_bytes = hr_reader_bytes(model->store.reader) +
+                                  hr_row_cache_disk_bytes(model->store.ngrams),
                     .expert_hits = counts.hits,
                     .expert_misses = counts.misses,
                     .expert_guesses = counts.guesses,
@@ -112,10 +119,15 @@ void hr_model_get_stats(const hr_model *model, hr_stats *stats) {
 
 const char *hr_model_phase(const hr_model *model, size_t index, double *seconds) {
     static const char *const names[HR_PHASE_COUNT] = {
-        [HR_PHASE_EMBED] = "embedding",     [HR_PHASE_PROJECT] = "projections",
-        [HR_PHASE_ATTENTION] = "attention", [HR_PHASE_DELTA] = "delta_net",
-        [HR_PHASE_ROUTE] = "routing",       [HR_PHASE_EXPERTS] = "experts",
-        [HR_PHASE_HEAD] = "head",           [HR_PHASE_DISK] = "disk",
+        [HR_PHASE_EMBED] = "embedding",
+        [HR_PHASE_PROJECT] = "projections",
+        [HR_PHASE_ATTENTION] = "attention",
+        [HR_PHASE_DELTA] = "delta_net",
+        [HR_PHASE_ROUTE] = "routing",
+        [HR_PHASE_EXPERTS] = "experts",
+        [HR_PHASE_HEAD] = "head",
+        [HR_PHASE_DISK] = "disk",
+        [HR_PHASE_STREAMS] = "hyper_connections",
         [HR_PHASE_OTHER] = "other",
     };
     if (index >= HR_PHASE_COUNT) return NULL;

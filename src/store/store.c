@@ -14,12 +14,17 @@ bool hr_store_open(hr_store *store, const hr_source *source, const hr_catalogue 
         if (!hr_reader_add_file(store->reader, hr_source_file(source, file, &bytes), err))
             return false;
     }
+    const hr_sharded_table *ngrams = hr_catalogue_ngrams(catalogue);
+    if (ngrams->count &&
+        !(store->ngrams = hr_row_cache_create(source, ngrams, reader, buffered, err)))
+        return false;
     store->cache = hr_cache_create(catalogue, store->reader, err);
     return store->cache;
 }
 
 void hr_store_close(hr_store *store) {
     hr_cache_destroy(store->cache);
+    hr_row_cache_destroy(store->ngrams);
     hr_weights_free(&store->weights);
     hr_weights_free(&store->tables);
     hr_reader_destroy(store->reader);

@@ -4,6 +4,7 @@
 
 #include "store/cache.h"
 #include "store/plan.h"
+#include "store/rows.h"
 #include "store/table.h"
 
 /* What look-ahead runs to guess at a layer's experts. */
@@ -23,6 +24,7 @@ typedef struct hr_store {
     hr_weights weights;
     hr_weights tables; /* loaded only if the plan has room for them */
     hr_cache *cache;
+    hr_row_cache *ngrams;             /* NULL in a model without that table */
     hr_router routers[HR_MAX_LAYERS]; /* of the trunk */
     hr_route_bias bias;
     size_t pool, lent; /* the cache has the difference, and never less than its minimum */

@@ -12,7 +12,7 @@
  */
 #include <string.h>
 
-#include "backend/cpu/cpu.h"
+#include "backend/cpu/heads.h"
 
 _Static_assert((int)HR_PAGE == (int)HR_PAGE_TOKENS, "the kernels' page is the plan's");
 
@@ -68,31 +68,7 @@ static uint8_t *keys_at(const run_job *job, size_t page, size_t kv_head) {
            kv_head * head_bytes(job->cpu, job->op->shape);
 }
 
-static float *query_at(const run_job *job, size_t row, size_t head) {
-    return hr_row(job->op->q, job->run->first_row + row) +
-           head * job->op->shape->head_size * (job->op->gated ? 2 : 1);
-}
-
 /* ---- Appending ----------------------------------------------------------------------------- */
-
-typedef struct rotation {
-    float cos[HR_MAX_HEAD_SIZE / 2], sin[HR_MAX_HEAD_SIZE / 2];
-} rotation;
-
-static void norm_and_turn(const run_job *job, float *x, const hr_weight *norm, const rotation *by) {
-    const hr_attention_shape *shape = job->op->shape;
-    if (norm)
-        job->cpu->kernels.scale(x, x,
-                                hr_inverse_rms(job->cpu, x, shape->head_size, job->op->epsilon),
-                                hr_floats(norm), shape->head_size);
-    size_t pairs = shape->rope_size / 2;
-    size_t step = shape->rope_adjacent ? 2 : 1, gap = shape->rope_adjacent ? 1 : pairs;
-    for (size_t i = 0; i < pairs; i++) {
-        float a = x[i * step], b = x[i * step + gap];
-        x[i * step] = a * by->cos[i] - b * by->sin[i];
-        x[i * step + gap] = a * by->sin[i] + b * by->cos[i];
-    }
-}
 
 static void append_head(const run_job *job, uint8_t *keys, size_t at, const float *k,
                         const float *v) {
@@ -118,17 +94,9 @@ static void append_row(const run_job *job, uint32_t row) {
     const hr_attention *op = job->op;
     const hr_attention_shape *shape = op->shape;
     uint32_t position = job->run->position + row;
-    rotation by;
-    for (size_t i = 0; i < shape->rope_size / 2; i++) {
-        float angle = (float)position * shape->rope_frequency[i];
-        by.cos[i] = cosf(angle) * shape->rope_gain;
-        by.sin[i] = sinf(angle) * shape->rope_gain;
-    }
-    for (size_t head = 0; head < shape->heads; head++) {
-        float *q = query_at(job, row, head);
-        norm_and_turn(job, q, op->q_norm, &by);
-        job->cpu->kernels.scale(q, q, shape->scale, NULL, shape->head_size);
-    }
+    hr_rotation by;
+    hr_set_rotation(&by, shape, position);
+    hr_prepare_queries(job->cpu, op, job->run->first_row + row, &by);
     for (size_t head = 0; !op->borrows && head < shape->kv_heads; head++) {
         float *k = hr_row(op->k, job->run->first_row + row) + head * shape->head_size;
         const float *v = hr_row(op->v, job->run->first_row + row) + head * shape->head_size;
@@ -139,7 +107,7 @@ static void append_row(const run_job *job, uint32_t row) {
                                     NULL, shape->head_size);
             v = normed;
         }
-        norm_and_turn(job, k, op->k_norm, &by);
+        hr_norm_and_turn(job->cpu, op, k, shape->head_size, op->k_norm, &by);
         append_head(job, keys_at(job, position / HR_PAGE, head), position % HR_PAGE, k, v);
     }
 }
@@ -190,8 +158,8 @@ static void attend_block(const run_job *job, uint32_t kv_head, uint32_t block, u
             work.partials += job->partial_bytes;
             continue;
         }
-        queries[work.query_count] =
-            query_at(job, i / job->group, kv_head * job->group + i % job->group);
+        queries[work.query_count] = hr_query(job->op, job->run->first_row + i / job->group,
+                                             kv_head * job->group + i % job->group);
         skipped[work.query_count] = HR_MAX(expired(job, i), start) - start;
         visible[work.query_count++] = HR_MIN(sees(job, i) - start, HR_PAGE);
     }
@@ -201,24 +169,15 @@ static void attend_block(const run_job *job, uint32_t kv_head, uint32_t block, u
 /* Folds in a query's partial for a page, and writes its result after the last that it sees. */
 static void fold(const run_job *job, uint32_t kv_head, uint32_t query, uint32_t page,
                  hr_partial *total, const hr_partial *part) {
-    const hr_kernels *kernels = &job->cpu->kernels;
-    size_t size = job->op->shape->head_size;
     uint32_t first_page = expired(job, query) / HR_PAGE;
     if (page < first_page || sees(job, query) <= page * HR_PAGE) return;
-    if (page == first_page) {
+    if (page == first_page)
         memcpy(total, part, job->partial_bytes);
-    } else {
-        float max = fmaxf(total->max, part->max);
-        float a = expf(total->max - max), b = expf(part->max - max);
-        kernels->mix(total->values, a, part->values, b, size);
-        total->sum = a * total->sum + b * part->sum;
-        total->max = max;
-    }
+    else
+        hr_fold_partial(job->cpu, total, part, job->op->shape->head_size);
     if (sees(job, query) > (page + 1) * HR_PAGE) return;
     size_t row = query / job->group, head = kv_head * job->group + query % job->group;
-    float *out = hr_row(job->op->out, job->run->first_row + row) + head * size;
-    kernels->scale(out, total->values, 1 / total->sum, NULL, size);
-    if (job->op->gated) kernels->sigmoid_gate(out, query_at(job, row, head) + size, out, size);
+    hr_finish_query(job->cpu, job->op, job->run->first_row + row, head, total);
 }
 
 static void whole_block(const void *argument, uint32_t task) {

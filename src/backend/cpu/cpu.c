@@ -106,8 +106,12 @@ static void lay_out_state(hr_cpu *cpu, const hr_geometry *g, hr_state_layout *la
         size_t *end = delta || ring ? &layout->recurrent_bytes : &layout->page_bytes;
         layout->offset[layer] = *end;
         *end += delta ? hr_cpu_recurrent_bytes(cpu, &g->delta)
-                      : HR_MAX(ring, 1) * hr_cpu_page_bytes(cpu, hr_attention_of(g, layer));
+                : g->index.heads
+                    ? hr_cpu_sparse_page_bytes(cpu, g)
+                    : HR_MAX(ring, 1) * hr_cpu_page_bytes(cpu, hr_attention_of(g, layer));
     }
+    cpu->ngram_offset = layout->recurrent_bytes;
+    layout->recurrent_bytes += hr_cpu_ngram_bytes(g);
 }
 
 hr_backend *hr_cpu_backend(const hr_geometry *geometry, hr_store *store,
@@ -138,6 +142,12 @@ hr_backend *hr_cpu_backend(const hr_geometry *geometry, hr_store *store,
                                 .columns = hr_cpu_columns,
                                 .cap = hr_cpu_cap,
                                 .attend = hr_cpu_attend,
+                                .attend_sparse = hr_cpu_attend_sparse,
+                                .mix_streams = hr_cpu_mix_streams,
+                                .spread = hr_cpu_spread,
+                                .request_ngrams = hr_cpu_request_ngrams,
+                                .read_ngrams = hr_cpu_read_ngrams,
+                                .add_ngrams = hr_cpu_add_ngrams,
                                 .delta = hr_cpu_delta,
                                 .route = hr_cpu_route,
                                 .experts = hr_cpu_experts,

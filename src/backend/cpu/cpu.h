@@ -17,6 +17,7 @@ typedef struct hr_cpu {
     uint32_t draft;                     /* most tentative rows in a run */
     bool halves;                        /* keys and values are f16 */
     uint32_t ring_pages[HR_MAX_LAYERS]; /* 0 for a layer that keeps every position */
+    size_t ngram_offset; /* of the n-gram convolution's inputs in the recurrent state */
 } hr_cpu;
 
 static inline hr_cpu *hr_cpu_of(const hr_pass *pass) {
@@ -105,12 +106,20 @@ void hr_cpu_columns(hr_pass *pass, hr_buffer to, uint32_t to_column, hr_buffer f
                     uint32_t from_column, uint32_t count);
 void hr_cpu_cap(hr_pass *pass, hr_buffer rows, float limit);
 void hr_cpu_attend(hr_pass *pass, const hr_attention *op);
+void hr_cpu_attend_sparse(hr_pass *pass, const hr_attention *op);
+void hr_cpu_mix_streams(hr_pass *pass, const hr_hyper *op);
+void hr_cpu_spread(hr_pass *pass, hr_buffer rows, const hr_buffer *shares, hr_buffer streams);
+void hr_cpu_request_ngrams(hr_pass *pass, const hr_ngram_shape *shape);
+void hr_cpu_read_ngrams(hr_pass *pass, const hr_ngram_shape *shape, hr_buffer out);
+void hr_cpu_add_ngrams(hr_pass *pass, const hr_ngram_features *op);
 void hr_cpu_delta(hr_pass *pass, const hr_delta *op);
 void hr_cpu_route(hr_pass *pass, uint32_t layer, hr_buffer logits, bool renormalise,
                   hr_routes routes);
 void hr_cpu_experts(hr_pass *pass, const hr_experts *op);
 
 size_t hr_cpu_page_bytes(const hr_cpu *cpu, const hr_attention_shape *shape);
+size_t hr_cpu_sparse_page_bytes(const hr_cpu *cpu, const hr_geometry *g);
+size_t hr_cpu_ngram_bytes(const hr_geometry *g);
 uint32_t hr_cpu_ring_pages(const hr_geometry *g, uint32_t layer);
 size_t hr_cpu_recurrent_bytes(const hr_cpu *cpu, const hr_delta_shape *shape);
 

@@ -109,6 +109,27 @@ typedef struct hr_page_job {
     const uint32_t *expired;     /* NULL, or how many of the first it skips: fewer, never falling */
 } hr_page_job;
 
+/* Each block's score is the sum, over the heads, of max(0, query . key). */
+typedef struct hr_index_job {
+    const void *keys; /* [head_size, blocks], in strips */
+    bool halves;
+    size_t head_size, heads, blocks;
+    const float *queries; /* [heads][head_size] */
+    float *scores;        /* room for whole strips */
+} hr_index_job;
+
+enum { HR_GATHER_QUERIES = 12 };
+
+/* Queries that all see the same 1 to HR_PAGE positions, which may lie anywhere. */
+typedef struct hr_gather_job {
+    const uint8_t *const *rows; /* each is a key and then a value */
+    bool halves;
+    size_t count, width;  /* positions; the head's size in whole strips, padded with zeros */
+    size_t query_count;   /* at most HR_GATHER_QUERIES */
+    const float *queries; /* [query_count][width], scaled already */
+    uint8_t *partials;    /* one for each query */
+} hr_gather_job;
+
 /* One head's steps. The state is [key_size, value_size] in strips. For each token in turn:
  *     S *= decay;  S += k (beta (v - S'k))';  v = S'q */
 typedef struct hr_delta_job {
@@ -127,6 +148,8 @@ struct hr_kernels {
     const struct type_code *type_code[HR_TYPE_COUNT]; /* the parts that those are made of */
     void (*quantise)(hr_form form, const float *x, size_t n, uint8_t *records);
     void (*attend_page)(const hr_page_job *job);
+    void (*score_blocks)(const hr_index_job *job);
+    void (*attend_rows)(const hr_gather_job *job);
     void (*delta_steps)(const hr_delta_job *job);
 
     /* Rows of n floats. An output may be one of the inputs. */

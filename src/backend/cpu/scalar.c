@@ -107,9 +107,8 @@ static void product(const hr_kernels *kernels, const hr_product *job) {
         integer_product(job);
 }
 
-static float page_value(const hr_page_job *job, const void *matrix, size_t index) {
-    return job->halves ? hr_from_f16(((const uint16_t *)matrix)[index])
-                       : ((const float *)matrix)[index];
+static float item(bool halves, const void *items, size_t index) {
+    return halves ? hr_from_f16(((const uint16_t *)items)[index]) : ((const float *)items)[index];
 }
 
 static void attend_query(const hr_page_job *job, const float *query, size_t first, size_t visible,
@@ -120,7 +119,7 @@ static void attend_query(const hr_page_job *job, const float *query, size_t firs
         scores[p] = 0;
         for (size_t d = 0; d < job->head_size; d++)
             scores[p] +=
-                query[d] * page_value(job, job->keys, hr_strip_index(job->head_size, d, p));
+                query[d] * item(job->halves, job->keys, hr_strip_index(job->head_size, d, p));
         out->max = fmaxf(out->max, scores[p]);
     }
     size_t width = hr_round_up(job->head_size, HR_STRIP);
@@ -130,7 +129,8 @@ static void attend_query(const hr_page_job *job, const float *query, size_t firs
         float weight = expf(scores[p] - out->max);
         out->sum += weight;
         for (size_t d = 0; d < width; d++)
-            out->values[d] += weight * page_value(job, job->values, hr_strip_index(HR_PAGE, p, d));
+            out->values[d] +=
+                weight * item(job->halves, job->values, hr_strip_index(HR_PAGE, p, d));
     }
 }
 
@@ -159,6 +159,39 @@ static void delta_column(const hr_delta_job *job, float *column, float *v, size_
             if (t + job->tentative < job->tokens) column[r * HR_STRIP] = s[r];
         }
         *v = out;
+    }
+}
+
+static void score_blocks(const hr_index_job *job) {
+    for (size_t block = 0; block < job->blocks; block++) {
+        job->scores[block] = 0;
+        for (size_t head = 0; head < job->heads; head++) {
+            float sum = 0;
+            for (size_t d = 0; d < job->head_size; d++)
+                sum += job->queries[head * job->head_size + d] *
+                       item(job->halves, job->keys, hr_strip_index(job->head_size, d, block));
+            job->scores[block] += sum < 0 ? 0 : sum;
+        }
+    }
+}
+
+static void attend_rows(const hr_gather_job *job) {
+    for (size_t i = 0; i < job->query_count; i++) {
+        hr_partial *out = (hr_partial *)(job->partials + i * hr_partial_bytes(job->width));
+        float scores[HR_PAGE] = {0};
+        memset(out, 0, hr_partial_bytes(job->width));
+        out->max = -INFINITY;
+        for (size_t p = 0; p < job->count; p++) {
+            for (size_t d = 0; d < job->width; d++)
+                scores[p] += job->queries[i * job->width + d] * item(job->halves, job->rows[p], d);
+            out->max = fmaxf(out->max, scores[p]);
+        }
+        for (size_t p = 0; p < job->count; p++) {
+            float weight = expf(scores[p] - out->max);
+            out->sum += weight;
+            for (size_t d = 0; d < job->width; d++)
+                out->values[d] += weight * item(job->halves, job->rows[p], job->width + d);
+        }
     }
 }
 
@@ -229,6 +262,8 @@ static void convolve(float *out, const float *const *x, const float *weights, si
 void hr_scalar_kernels(hr_kernels *kernels) {
     *kernels = (hr_kernels){.quantise = quantise,
                             .attend_page = attend_page,
+                            .score_blocks = score_blocks,
+                            .attend_rows = attend_rows,
                             .delta_steps = delta_steps,
                             .dot = dot,
                             .scale = scale,

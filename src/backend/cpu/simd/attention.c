@@ -1,10 +1,6 @@
 /* Attention over one page. Scores and weighted values are the same small product: a few rows of
  * floats times a strip, summed down the strip in order. */
-#include <math.h>
-
-#include "backend/cpu/simd/math.h"
-
-enum { SWEEP_COLUMNS = STRIP_VECTORS * LANES, SCORE_STRIDE = HR_PAGE + 16 };
+#include "backend/cpu/simd/softmax.h"
 
 typedef struct strip_job {
     const float *const *rows;
@@ -15,10 +11,6 @@ typedef struct strip_job {
     const uint8_t *ahead;
     size_t ahead_step;
 } strip_job;
-
-INLINE size_t item_bytes(bool halves) {
-    return halves ? sizeof(uint16_t) : sizeof(float);
-}
 
 INLINE void sweep(bool halves, int n, strip_job *job, size_t first_row, size_t column) {
     vf sums[STRIP_QUERIES][STRIP_VECTORS] = {{{0}}};
@@ -81,29 +73,6 @@ static void multiply_strips(bool halves, strip_job job, size_t count, size_t hei
         else
             multiply_strip(false, &job);
     }
-}
-
-/* Turns the scores from `expired` to `visible` into weights, and the rest up to `depth` into zeros.
- */
-static void softmax(float *scores, size_t expired, size_t visible, size_t depth, hr_partial *out) {
-    size_t end = hr_round_up(visible, LANES);
-    for (size_t p = 0; p < expired; p++)
-        scores[p] = -INFINITY;
-    for (size_t p = visible; p < end; p++)
-        scores[p] = -INFINITY;
-    vf largest = load(scores), sum = {0};
-    for (size_t p = LANES; p < end; p += LANES)
-        largest = v_max(largest, load(scores + p));
-    float max = v_largest(largest);
-    for (size_t p = 0; p < end; p += LANES) {
-        vf weights = exp_negative(load(scores + p) - max);
-        store(scores + p, weights);
-        sum += weights;
-    }
-    for (size_t p = end; p < depth; p += LANES)
-        store(scores + p, splat(0));
-    out->max = max;
-    out->sum = v_sum(sum);
 }
 
 static void attend_page(const hr_page_job *job) {

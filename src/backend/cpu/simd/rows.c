@@ -160,5 +160,6 @@ void ISA(kernels)(hr_kernels *kernels) {
     ISA(mlx_products)(kernels);
     ISA(float_products)(kernels);
     ISA(attention)(kernels);
+    ISA(sparse)(kernels);
     ISA(delta)(kernels);
 }

@@ -107,6 +107,7 @@ void ISA(grid_products)(hr_kernels *kernels);
 void ISA(mlx_products)(hr_kernels *kernels);
 void ISA(float_products)(hr_kernels *kernels);
 void ISA(attention)(hr_kernels *kernels);
+void ISA(sparse)(hr_kernels *kernels);
 void ISA(delta)(hr_kernels *kernels);
 
 #endif
