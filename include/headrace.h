@@ -81,13 +81,14 @@ typedef struct hr_model_options {
     void *progress_user;
     const char *draft;  /* "auto": whatever pays; "off"; "lookup" or "mtp": drafts of full length */
     uint32_t draft_max; /* most tokens in a draft, up to 15; default 7, or 2 for "mtp" */
-    const char *evict;  /* which experts leave memory: "learn" or "lru" */
-    const char *look_ahead; /* read likely experts early: "auto" (while it pays), "on" or "off" */
-    const char *profile;    /* an STRP file, whose hottest experts are read at the start */
-    const char *trace;      /* a new file, to log every layer's choice of experts in */
-    float route_bias;       /* lossy: added to the router's logits of experts in memory */
-    float route_top_bias;   /* the same for the protected routes, the first apart */
-    uint32_t route_top;     /* how many routes are protected; default 3 */
+    const char *draft_model; /* default: the model's own MTP head, or an mtp-*.gguf beside it */
+    const char *evict;       /* which experts leave memory: "learn" or "lru" */
+    const char *look_ahead;  /* read likely experts early: "auto" (while it pays), "on" or "off" */
+    const char *profile;     /* an STRP file, whose hottest experts are read at the start */
+    const char *trace;       /* a new file, to log every layer's choice of experts in */
+    float route_bias;        /* lossy: added to the router's logits of experts in memory */
+    float route_top_bias;    /* the same for the protected routes, the first apart */
+    uint32_t route_top;      /* how many routes are protected; default 3 */
     const char *table; /* a GGUF file with the model's n-gram table; default: the model's own */
     const char *norms; /* "raw" or "shifted": whether stored norm weights lack their 1; or "auto" */
 } hr_model_options;

@@ -130,6 +130,8 @@ static const flag flags[] = {
      "read through the page cache, not by direct I/O"},
     {"--draft", 0, TEXT, "NAME", AT(options.draft), ENGINE,
      "guess tokens ahead: auto, off, lookup or mtp"},
+    {"--draft-model", 0, TEXT, "FILE", AT(options.draft_model), ENGINE,
+     "the drafter (default: the model's own, or beside it)"},
     {"--draft-max", 0, POSITIVE, "N", AT(options.draft_max), ENGINE,
      "most tokens in a guess (default 7; 2 with mtp)"},
 

@@ -1,5 +1,5 @@
 hr_room(backend
-  SOURCES pass.c tap.c state.c cpu/attention.c cpu/cpu.c cpu/delta.c cpu/experts.c cpu/kernels.c
+  SOURCES pass.c tap.c state.c cpu/attention.c cpu/cpu.c cpu/delta.c cpu/draft.c cpu/experts.c cpu/kernels.c
           cpu/product.c cpu/rowwise.c cpu/route.c cpu/scalar.c
           cpu/heads.c cpu/indexer.c cpu/sparse.c cpu/streams.c
   USES hr_store)

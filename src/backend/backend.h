@@ -46,6 +46,7 @@ typedef enum hr_phase {
     HR_PHASE_ROUTE,
     HR_PHASE_EXPERTS,
     HR_PHASE_HEAD,
+    HR_PHASE_DRAFT,
     HR_PHASE_DISK,
     HR_PHASE_STREAMS,
     HR_PHASE_OTHER,
@@ -56,6 +57,8 @@ typedef enum hr_phase {
 typedef struct hr_stopwatch {
     double seconds[HR_PHASE_COUNT], since;
     hr_phase phase;
+    bool holding;
+    hr_phase held;
 } hr_stopwatch;
 
 typedef struct hr_pass {
@@ -64,6 +67,7 @@ typedef struct hr_pass {
     uint8_t *workspace;
     size_t used, peak; /* a stack: restoring `used` frees what was taken since */
     hr_buffer aside;   /* what a family's input stage leaves for its layers, row for row */
+    bool only_appends; /* attention stores keys and values, and nobody reads its result */
     hr_stopwatch *stopwatch;
     hr_error error;
     /* Called after each layer, if set. Returning false cancels the pass. */
@@ -175,6 +179,24 @@ typedef struct hr_ngram_features {
     hr_buffer streams;
 } hr_ngram_features;
 
+/* A guess needs only the likely part of the vocabulary. BPE numbers tokens as it finds them, the
+ * common ones first. */
+enum { HR_COMMON_TOKENS = 32768, HR_MOST_OTHER_TOKENS = 512 };
+
+typedef struct hr_guessed {
+    hr_token token;
+    float probability; /* within the shortlist */
+} hr_guessed;
+
+/* For each row, the likeliest of the common tokens and some others. The lists are the host's. */
+typedef struct hr_shortlist {
+    hr_input input;
+    const hr_weight *head;
+    const hr_token *others;
+    uint32_t other_count;
+    hr_guessed *guesses;
+} hr_shortlist;
+
 struct hr_backend {
     const char *device, *isa;
     hr_state_layout state;
@@ -224,6 +246,13 @@ struct hr_backend {
     void (*read_ngrams)(hr_pass *pass, const hr_ngram_shape *shape, hr_buffer out);
     void (*add_ngrams)(hr_pass *pass, const hr_ngram_features *op);
 
+    /* For a drafter. The first keeps the rows of the batch, or its wanted ones, by their position.
+     * The second gives each row the one before it: that kept for a run's first, zeros at the start.
+     */
+    void (*keep_hidden)(hr_pass *pass, hr_buffer rows, bool wanted_only);
+    void (*hidden_before)(hr_pass *pass, hr_buffer rows, hr_buffer out);
+    void (*likeliest)(hr_pass *pass, const hr_shortlist *op); /* waits for the device */
+
     /* Moves the batch's wanted rows to the front. */
     void (*keep_wanted)(hr_pass *pass, hr_buffer rows);
 
@@ -238,7 +267,9 @@ typedef struct hr_backend_options {
     const char *isa; /* NULL or "auto" for the best */
     uint32_t threads;
     hr_type kv;
-    uint32_t draft; /* most tentative rows in a run */
+    uint32_t draft;        /* most tentative rows in a run */
+    uint32_t hidden_width; /* of the rows to keep for a drafter; 0 for none */
+    bool draft_layer;      /* one more attention layer follows the trunk's */
 } hr_backend_options;
 
 hr_backend *hr_cpu_backend(const hr_geometry *geometry, hr_store *store,
@@ -256,5 +287,9 @@ hr_buffer hr_buffer_rows(hr_buffer buffer, uint32_t first, uint32_t count);
 
 /* Returns the phase that it leaves. */
 hr_phase hr_pass_enter(hr_pass *pass, hr_phase phase);
+
+/* Until it is released, the phase is charged with all but the wait for the disk. */
+void hr_pass_hold_phase(hr_pass *pass, hr_phase phase);
+void hr_pass_release_phase(hr_pass *pass);
 
 #endif

@@ -27,6 +27,18 @@ hr_phase hr_pass_enter(hr_pass *pass, hr_phase phase) {
     double now = hr_now();
     watch->seconds[left] += now - watch->since;
     watch->since = now;
-    watch->phase = phase;
+    watch->phase = watch->holding && phase != HR_PHASE_DISK ? watch->held : phase;
     return left;
+}
+
+void hr_pass_hold_phase(hr_pass *pass, hr_phase phase) {
+    hr_pass_enter(pass, phase);
+    if (!pass->stopwatch) return;
+    pass->stopwatch->holding = true;
+    pass->stopwatch->held = phase;
+}
+
+void hr_pass_release_phase(hr_pass *pass) {
+    if (pass->stopwatch) pass->stopwatch->holding = false;
+    hr_pass_enter(pass, HR_PHASE_OTHER);
 }

@@ -17,7 +17,8 @@ struct hr_catalogue {
     hr_sharded_table ngrams;
     char trunk[HR_MAX_NAME + 1];                 /* in front of every name but the head's */
     char layers[HR_MAX_NAME + sizeof "layers."]; /* in front of a layer's number */
-    bool offset_norms;                           /* the stored norms lack their 1 */
+    bool is_drafter;
+    bool offset_norms;   /* the stored norms lack their 1 */
     bool single_experts; /* some expert is a tensor of its own, and so has a type of its own */
 };
 
@@ -42,13 +43,18 @@ typedef struct stored_name {
 static stored_name full_name(const hr_catalogue *c, const hr_naming *row, request r) {
     stored_name out;
     const char *stem = spelling(c, row), *number = strchr(stem, '#');
-    if (r.layer == HR_NO_LAYER)
+    bool is_mtp = c->source->format != HR_FORMAT_GGUF && r.layer == (int)c->geometry.layers;
+    const char *layers = is_mtp ? "mtp.layers." : c->layers;
+    if (is_mtp) r.layer = 0;
+    if (is_mtp && strncmp(row->name, "nextn.", strlen("nextn.")) == 0)
+        snprintf(out.text, sizeof out.text, "mtp.%s.weight", stem);
+    else if (r.layer == HR_NO_LAYER)
         snprintf(out.text, sizeof out.text, "%s%s.weight",
                  row->role == HR_ROLE_HEAD ? "" : c->trunk, stem);
     else if (!number)
-        snprintf(out.text, sizeof out.text, "%s%d.%s.weight", c->layers, r.layer, stem);
+        snprintf(out.text, sizeof out.text, "%s%d.%s.weight", layers, r.layer, stem);
     else
-        snprintf(out.text, sizeof out.text, "%s%d.%.*s%u%s.weight", c->layers, r.layer,
+        snprintf(out.text, sizeof out.text, "%s%d.%.*s%u%s.weight", layers, r.layer,
                  (int)(number - stem), stem, r.expert, number + 1);
     return out;
 }
@@ -153,7 +159,7 @@ bool hr_catalogue_expert(const hr_catalogue *catalogue, int layer, const char *n
     assert(expert < catalogue->geometry.experts);
     if (!gather_expert(catalogue, (request){layer, name, expert}, rows, cols, out, err))
         return false;
-    if (!catalogue->single_experts) return true;
+    if (!catalogue->single_experts && layer < (int)catalogue->geometry.layers) return true;
     hr_tensor first;
     if (!gather_expert(catalogue, (request){layer, name, 0}, rows, cols, &first, err)) return false;
     if (first.layout.type == out->layout.type && first.layout.scale_type == out->layout.scale_type)
@@ -383,16 +389,35 @@ static bool read_catalogue(hr_catalogue *c, hr_error *err) {
                        c->source->path);
     if (!settle_norms(c, err)) return false;
     c->geometry.tied_head = has_tied_head(c, &settings);
-    return survey(c, &settings) && check_embedding(c, err) && check_last_layer(c, err);
+    return survey(c, &settings) &&
+           (c->is_drafter || (check_embedding(c, err) && check_last_layer(c, err)));
 }
 
-hr_catalogue *hr_catalogue_open(const hr_source *source, hr_error *err) {
+static hr_catalogue *open_catalogue(const hr_source *source, bool is_drafter, hr_error *err) {
     hr_catalogue *catalogue = hr_alloc(1, sizeof *catalogue, err);
     if (!catalogue) return NULL;
     catalogue->source = source;
+    catalogue->is_drafter = is_drafter;
     if (read_catalogue(catalogue, err)) return catalogue;
     hr_catalogue_close(catalogue);
     return NULL;
+}
+
+hr_catalogue *hr_catalogue_open(const hr_source *source, hr_error *err) {
+    return open_catalogue(source, false, err);
+}
+
+hr_catalogue *hr_catalogue_open_drafter(const hr_source *source, hr_error *err) {
+    return open_catalogue(source, true, err);
+}
+
+const char *hr_catalogue_path(const hr_catalogue *catalogue) {
+    return catalogue->source->path;
+}
+
+bool hr_catalogue_has_mtp(const hr_catalogue *catalogue) {
+    uint32_t layer = catalogue->geometry.layers;
+    return layer < HR_MAX_LAYERS && peek(catalogue, (int)layer, "nextn.enorm");
 }
 
 void hr_catalogue_close(hr_catalogue *catalogue) {

@@ -31,8 +31,14 @@ typedef struct hr_tensor {
 
 /* Fails for an unknown architecture or an unsound geometry. The source must outlive the result. */
 hr_catalogue *hr_catalogue_open(const hr_source *source, hr_error *err);
+/* The same for a file that need hold nothing but a drafter. */
+hr_catalogue *hr_catalogue_open_drafter(const hr_source *source, hr_error *err);
 void hr_catalogue_close(hr_catalogue *catalogue);
+const char *hr_catalogue_path(const hr_catalogue *catalogue);
 const hr_geometry *hr_catalogue_geometry(const hr_catalogue *catalogue);
+
+/* An MTP head is the layer past the trunk's last, with its own stages under "nextn." */
+bool hr_catalogue_has_mtp(const hr_catalogue *catalogue);
 
 /* Dimensions of 1 do not count, so a vector is a matrix of one row, and a convolution is
  * [channels, taps] in every format. */

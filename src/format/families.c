@@ -110,6 +110,11 @@ const hr_naming hr_namings[] = {
     BOTH("ple_norm_conv",      "ple.norm_conv",                                 STREAMS, NORM),
     BOTH("ple_conv1d",         "ple.conv1d",                                    STREAMS, PLAIN),
 
+    BOTH("nextn.eh_proj",      "fc",                                    DELTA,   PLAIN),
+    BOTH("nextn.enorm",        "pre_fc_norm_embedding",                 DELTA,   NORM),
+    BOTH("nextn.hnorm",        "pre_fc_norm_hidden",                    DELTA,   NORM),
+    BOTH("nextn.shared_head_norm", "norm",                              DELTA,   NORM),
+
     BOTH("token_embd",         "embed_tokens",                          0,       PLAIN),
     BOTH("output_norm",        "norm",                                  0,       NORM),
     BOTH("output",             "lm_head",                               0,       HEAD),

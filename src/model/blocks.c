@@ -9,6 +9,8 @@ const hr_weight *hr_declare(hr_builder *b, const char *name, uint32_t rows, uint
     if (b->error.status != HR_OK ||
         !hr_catalogue_tensor(b->catalogue, b->layer, name, rows, cols, &tensor, &b->error))
         return NULL;
+    for (hr_plane plane = 0; plane < HR_PLANES; plane++)
+        tensor.place[plane].file += b->first_file;
     hr_weight *weight = hr_weights_add(b->weights, &tensor, use, &b->error);
     if (!weight) return NULL;
     snprintf(weight->name, sizeof weight->name, "%s", name);
@@ -30,6 +32,13 @@ static const hr_weight *declare_input_norm(hr_builder *b, const char *name) {
 
 static hr_input normed(hr_buffer x, const hr_weight *norm, const hr_geometry *g) {
     return (hr_input){.rows = x, .norm = norm, .epsilon = g->norm_epsilon};
+}
+
+hr_buffer hr_run_norm(hr_pass *pass, const hr_geometry *g, const hr_weight *norm, hr_buffer x) {
+    hr_norm op = {x, norm, g->norm_epsilon, .scale = 1,
+                  .out = hr_pass_buffer(pass, x.rows, x.width)};
+    pass->backend->norm(pass, &op);
+    return op.out;
 }
 
 /* A projection into a new buffer. */

@@ -10,6 +10,9 @@ const hr_weight *hr_declare(hr_builder *b, const char *name, uint32_t rows, uint
 const hr_weight *hr_declare_matrix(hr_builder *b, const char *name, uint32_t rows, uint32_t cols);
 const hr_weight *hr_declare_vector(hr_builder *b, const char *name, uint32_t size);
 
+/* The norm of `x`, in a new buffer. */
+hr_buffer hr_run_norm(hr_pass *pass, const hr_geometry *g, const hr_weight *norm, hr_buffer x);
+
 enum { HR_QK_NORM = 1, HR_OUTPUT_GATE = 2, HR_V_NORM = 4, HR_INDEXED = 8 };
 
 typedef struct hr_attention_block {

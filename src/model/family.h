@@ -10,10 +10,22 @@ typedef struct hr_builder {
     const hr_geometry *geometry;
     hr_store *store;
     hr_weights *weights; /* the list of the store's that declarations join */
+    uint32_t first_file; /* the reader's number for the catalogue's file 0 */
     int layer;
     bool unnormed; /* blocks take their input as it is, and have no norm for it */
     hr_error error;
 } hr_builder;
+
+/* What stands before and after the one layer of an MTP head. */
+typedef struct hr_mtp_stages {
+    size_t bytes;
+    void (*declare)(hr_builder *builder, void *stages);
+    /* Makes the residual stream from each row's token and the hidden state before it. */
+    hr_buffer (*fuse)(hr_pass *pass, const hr_geometry *g, const void *stages, hr_buffer embedded,
+                      hr_buffer hidden);
+    /* Makes the head's input, in a new buffer. */
+    hr_buffer (*leave)(hr_pass *pass, const hr_geometry *g, const void *stages, hr_buffer x);
+} hr_mtp_stages;
 
 typedef struct hr_family {
     size_t layer_bytes;
@@ -33,6 +45,7 @@ typedef struct hr_family {
     hr_buffer (*enter)(hr_pass *pass, const hr_geometry *g, const void *ends, hr_buffer embedded);
     /* Makes the head's input from some rows of the stream, in place of the output norm. */
     hr_buffer (*leave)(hr_pass *pass, const hr_geometry *g, const void *ends, hr_buffer x);
+    const hr_mtp_stages *mtp;
 } hr_family;
 
 extern const hr_family hr_llama_family, hr_qwen3_family, hr_qwen35_family, hr_qwen4exp_family;

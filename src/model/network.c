@@ -54,6 +54,7 @@ bool hr_network_build(hr_network *network, const hr_catalogue *catalogue, hr_sto
 void hr_network_free(hr_network *network) {
     free(network->layers);
     free(network->ends);
+    free(network->drafter);
 }
 
 static void finish_layer(hr_pass *pass, uint32_t index, hr_buffer x) {
@@ -68,11 +69,53 @@ static void keep_wanted(hr_pass *pass, hr_buffer *rows) {
     rows->rows = pass->batch.wanted_count;
 }
 
+static hr_buffer embed(const hr_network *network, hr_pass *pass) {
+    hr_buffer x = hr_pass_buffer(pass, pass->batch.rows, network->geometry->width);
+    hr_pass_enter(pass, HR_PHASE_EMBED);
+    pass->backend->embed(pass, network->embedding, network->geometry->embedding_scale, x);
+    return x;
+}
+
+uint32_t hr_network_hidden_width(const hr_network *network) {
+    return network->drafter ? network->geometry->width : 0;
+}
+
+/* `x` has every row if the drafter follows them, else the wanted ones. */
+static void inform_drafter(const hr_network *network, hr_pass *pass, hr_buffer embedded,
+                           hr_buffer x) {
+    size_t mark = pass->used;
+    hr_pass_hold_phase(pass, HR_PHASE_DRAFT);
+    hr_buffer hidden = network->norm ? hr_run_norm(pass, network->geometry, network->norm, x) : x;
+    if (network->drafter->follow) {
+        hr_buffer before = hr_pass_buffer(pass, hidden.rows, hidden.width);
+        pass->backend->hidden_before(pass, hidden, before);
+        network->drafter->follow(network, pass, embedded, before);
+    }
+    pass->backend->keep_hidden(pass, hidden, !network->drafter->follow);
+    hr_pass_release_phase(pass);
+    pass->used = mark;
+}
+
+void hr_network_guess(const hr_network *network, hr_pass *pass, hr_shortlist shortlist) {
+    hr_pass_hold_phase(pass, HR_PHASE_DRAFT);
+    hr_buffer before = hr_pass_buffer(pass, pass->batch.rows, hr_network_hidden_width(network));
+    pass->backend->hidden_before(pass, before, before);
+    hr_draft_rows next = network->drafter->step(network, pass, embed(network, pass), before);
+    pass->backend->keep_hidden(pass, next.hidden, false);
+    shortlist.input = next.input;
+    shortlist.head = next.head;
+    pass->backend->likeliest(pass, &shortlist);
+    hr_pass_release_phase(pass);
+}
+
 hr_buffer hr_network_trunk(const hr_network *network, hr_pass *pass) {
     const hr_geometry *g = network->geometry;
-    hr_buffer x = hr_pass_buffer(pass, pass->batch.rows, g->width);
-    hr_pass_enter(pass, HR_PHASE_EMBED);
-    pass->backend->embed(pass, network->embedding, g->embedding_scale, x);
+    bool followed = network->drafter && network->drafter->follow;
+    hr_buffer x = embed(network, pass), embedded = {0};
+    if (followed) {
+        embedded = hr_pass_buffer(pass, x.rows, x.width);
+        pass->backend->columns(pass, embedded, 0, x, 0, x.width);
+    }
     pass->aside = (hr_buffer){0};
     if (network->family->enter) x = network->family->enter(pass, g, network->ends, x);
 
@@ -80,7 +123,8 @@ hr_buffer hr_network_trunk(const hr_network *network, hr_pass *pass) {
     for (uint32_t i = 0; i < g->layers; i++) {
         network->family->mix(pass, g, i, layer_at(network, i), x);
         pass->used = mark;
-        if (i == g->layers - g->borrowing_layers - 1) { /* no later layer looks across rows */
+        /* No later layer looks across rows. */
+        if (i == g->layers - g->borrowing_layers - 1 && !followed) {
             keep_wanted(pass, &x);
             if (pass->aside.width) keep_wanted(pass, &pass->aside);
         }
@@ -88,6 +132,8 @@ hr_buffer hr_network_trunk(const hr_network *network, hr_pass *pass) {
         pass->used = mark;
         finish_layer(pass, i, x);
     }
+    if (network->drafter) inform_drafter(network, pass, embedded, x);
+    if (followed) keep_wanted(pass, &x);
     return x;
 }
 

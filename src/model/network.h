@@ -2,7 +2,7 @@
 #ifndef HR_MODEL_NETWORK_H
 #define HR_MODEL_NETWORK_H
 
-#include "model/family.h"
+#include "model/drafter.h"
 
 typedef struct hr_network {
     const hr_geometry *geometry;
@@ -10,6 +10,7 @@ typedef struct hr_network {
     uint8_t *layers;
     void *ends;
     const hr_weight *embedding, *norm, *head;
+    hr_drafter *drafter; /* or NULL */
 } hr_network;
 
 /* Checks every tensor's shape and declares it to the store. Free the network even if this fails. */
@@ -22,5 +23,11 @@ hr_buffer hr_network_trunk(const hr_network *network, hr_pass *pass);
 
 /* Logits for some rows of that hidden state, in a new buffer of the pass. */
 hr_buffer hr_network_head(const hr_network *network, hr_pass *pass, hr_buffer hidden);
+
+/* The width of the hidden rows that the back end must keep for the drafter; 0 without one. */
+uint32_t hr_network_hidden_width(const hr_network *network);
+
+/* One step of the drafter, for runs of one row. It fills in the shortlist's input and head. */
+void hr_network_guess(const hr_network *network, hr_pass *pass, hr_shortlist shortlist);
 
 #endif

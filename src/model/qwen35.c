@@ -30,5 +30,40 @@ static void feed(hr_pass *pass, const hr_geometry *g, uint32_t index, const void
     hr_run_ffn(pass, g, index, &((const layer *)w)->ffn, x, NULL);
 }
 
+/* ---- The MTP head -------------------------------------------------------------------------- */
+
+typedef struct mtp_stages {
+    const hr_weight *token_norm, *hidden_norm, *fusion, *last_norm;
+} mtp_stages;
+
+static void declare_mtp(hr_builder *b, void *stages) {
+    mtp_stages *w = stages;
+    uint32_t width = b->geometry->width;
+    w->token_norm = hr_declare_vector(b, "nextn.enorm", width);
+    w->hidden_norm = hr_declare_vector(b, "nextn.hnorm", width);
+    w->fusion = hr_declare_matrix(b, "nextn.eh_proj", width, 2 * width);
+    w->last_norm = hr_declare_vector(b, "nextn.shared_head_norm", width);
+}
+
+static hr_buffer fuse(hr_pass *pass, const hr_geometry *g, const void *stages, hr_buffer embedded,
+                      hr_buffer hidden) {
+    const mtp_stages *w = stages;
+    size_t mark = pass->used;
+    hr_input both = {.rows = hr_pass_buffer(pass, embedded.rows, 2 * g->width)};
+    pass->backend->columns(pass, both.rows, 0, hr_run_norm(pass, g, w->token_norm, embedded), 0,
+                           g->width);
+    pass->backend->columns(pass, both.rows, g->width, hr_run_norm(pass, g, w->hidden_norm, hidden),
+                           0, g->width);
+    pass->backend->project(pass, &both, &(hr_projection){w->fusion, embedded, 1, false}, 1);
+    pass->used = mark;
+    return embedded;
+}
+
+static hr_buffer leave_mtp(hr_pass *pass, const hr_geometry *g, const void *stages, hr_buffer x) {
+    return hr_run_norm(pass, g, ((const mtp_stages *)stages)->last_norm, x);
+}
+
+static const hr_mtp_stages mtp = {sizeof(mtp_stages), declare_mtp, fuse, leave_mtp};
+
 const hr_family hr_qwen35_family = {
-    .layer_bytes = sizeof(layer), .declare = declare, .mix = mix, .feed = feed};
+    .layer_bytes = sizeof(layer), .declare = declare, .mix = mix, .feed = feed, .mtp = &mtp};

@@ -3,9 +3,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define EACH_LANE(lane, f)                                                                         \
-    for (hr_lane *lane = (f)->lanes; lane < (f)->lanes + (f)->lane_count; lane++)
-
 /* ---- Batches ------------------------------------------------------------------------------- */
 
 static size_t behind(const hr_session *session) {

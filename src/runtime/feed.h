@@ -4,6 +4,20 @@
 
 #include "runtime/session.h"
 
+typedef struct hr_draft {
+    uint32_t most;
+    uint32_t guessed; /* all teach the forecast */
+    uint32_t count;   /* the first ones, which are worth verifying */
+    double chance;    /* that all so far are right */
+    hr_token tokens[HR_MAX_DRAFT];
+    uint8_t grades[HR_MAX_DRAFT];
+    bool by_model; /* and it is to go on */
+    /* Lookup's first guess, where the model's drafter was preferred. */
+    bool has_rival;
+    uint8_t rival_grade;
+    hr_token rival;
+} hr_draft;
+
 /* One session's part. A draft lies in the session's token array, just past its length. */
 typedef struct hr_lane {
     hr_step step;
@@ -30,6 +44,9 @@ typedef struct hr_feed {
     hr_run *runs;
     hr_lane **owners; /* of the runs */
 } hr_feed;
+
+#define EACH_LANE(lane, f)                                                                         \
+    for (hr_lane * (lane) = (f)->lanes; (lane) < (f)->lanes + (f)->lane_count; (lane)++)
 
 /* Chooses each lane's draft, before a pass in which every lane has one new token. The pass has room
  * for a row of each. A failure is left in the pass. */

@@ -4,6 +4,7 @@
 
 #define OUTCOME_DECAY 0.97F
 #define TIMING_DECAY 0.98
+#define GUESS_SHARE 0.06 /* of a pass of one row, until it is timed */
 #define PRIOR_TRIES 3
 #define PRIOR_SPREAD 6 /* the presumed slope weighs as much as passes of this summed variance */
 
@@ -18,6 +19,8 @@ void hr_forecast_init(hr_forecast *forecast, double row_share) {
         forecast->tries[grade] = PRIOR_TRIES;
         forecast->hits[grade] = PRIOR_TRIES * chance;
     }
+    for (size_t i = 0; i < HR_MODEL_GRADES; i++)
+        forecast->shares[i] = 1.F / HR_MODEL_GRADES;
 }
 
 uint8_t hr_grade_of_match(size_t length) {
@@ -40,10 +43,22 @@ double hr_forecast_chance(const hr_forecast *forecast, uint8_t grade) {
 void hr_forecast_outcome(hr_forecast *forecast, uint8_t grade, bool hit) {
     forecast->hits[grade] = OUTCOME_DECAY * forecast->hits[grade] + (float)hit;
     forecast->tries[grade] = OUTCOME_DECAY * forecast->tries[grade] + 1;
+    for (size_t i = 0; grade >= HR_LOOKUP_GRADES && i < HR_MODEL_GRADES; i++)
+        forecast->shares[i] +=
+            (1 - OUTCOME_DECAY) * ((float)(HR_LOOKUP_GRADES + i == grade) - forecast->shares[i]);
+}
+
+double hr_forecast_gain(const hr_forecast *forecast, double chance, double price) {
+    double gain = 0;
+    for (size_t i = 0; i < HR_MODEL_GRADES; i++) {
+        double right = chance * hr_forecast_chance(forecast, (uint8_t)(HR_LOOKUP_GRADES + i));
+        gain += forecast->shares[i] * fmax(right - price, 0);
+    }
+    return gain;
 }
 
 /* The slope of the line, drawn towards the presumed one while all passes are of much one size. */
-double hr_forecast_row_seconds(const hr_forecast *f) {
+static double row_seconds(const hr_forecast *f) {
     if (!f->weight) return 0;
     double rows = f->rows / f->weight, seconds = f->seconds / f->weight;
     double presumed = seconds / (1 / f->row_share - 1 + rows);
@@ -53,17 +68,27 @@ double hr_forecast_row_seconds(const hr_forecast *f) {
 }
 
 double hr_forecast_cost(const hr_forecast *f, uint32_t rows) {
-    double unit = hr_forecast_row_seconds(f);
+    double unit = row_seconds(f);
     return rows + (unit > 0 ? (f->seconds / unit - f->rows) / f->weight : 1 / f->row_share - 1);
 }
 
 void hr_forecast_timing(hr_forecast *f, uint32_t rows, double seconds) {
     /* A pass that another program held up says little about the next. */
-    double expected = hr_forecast_cost(f, rows) * hr_forecast_row_seconds(f);
+    double expected = hr_forecast_cost(f, rows) * row_seconds(f);
     if (expected > 0) seconds = fmin(seconds, 3 * expected);
     f->weight = TIMING_DECAY * f->weight + 1;
     f->rows = TIMING_DECAY * f->rows + rows;
     f->seconds = TIMING_DECAY * f->seconds + seconds;
     f->rows_rows = TIMING_DECAY * f->rows_rows + (double)rows * rows;
     f->rows_seconds = TIMING_DECAY * f->rows_seconds + rows * seconds;
+}
+
+double hr_forecast_guess_cost(const hr_forecast *f) {
+    double unit = row_seconds(f);
+    return unit > 0 && f->guess_seconds > 0 ? f->guess_seconds / unit : GUESS_SHARE / f->row_share;
+}
+
+void hr_forecast_guess_timing(hr_forecast *f, double seconds) {
+    if (f->guess_seconds == 0) f->guess_seconds = seconds;
+    f->guess_seconds += (fmin(seconds, 3 * f->guess_seconds) - f->guess_seconds) / 8;
 }

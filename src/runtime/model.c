@@ -61,8 +61,7 @@ static bool check_drafting(hr_drafting *drafting, const hr_model_options *o, hr_
     drafting->mode = (hr_draft_mode)mode;
     drafting->most = o->draft_max && mode != HR_DRAFT_OFF ? o->draft_max : usual_length[mode];
     drafting->timed = true;
-    return mode != HR_DRAFT_MTP ||
-           hr_fail(err, HR_ERROR_UNSUPPORTED, "this model has no MTP head; use --draft lookup");
+    return true;
 }
 
 /* A second row shares the dense weights with the first, but few of its experts. */
@@ -113,6 +112,18 @@ static uint64_t automatic_budget(void) {
     return hr_automatic_budget(hr_available_memory(""), hr_resident_bytes());
 }
 
+static bool open_backend(hr_model *model, const hr_model_options *o, hr_error *err) {
+    const hr_drafter *drafter = model->network.drafter;
+    hr_backend_options options = {.isa = o->isa,
+                                  .threads = model->threads,
+                                  .kv = model->kv,
+                                  .draft = model->drafting.most,
+                                  .hidden_width = hr_network_hidden_width(&model->network),
+                                  .draft_layer = drafter && drafter->follow};
+    model->backend = hr_cpu_backend(model->geometry, &model->store, &options, err);
+    return model->backend;
+}
+
 static bool open_model(hr_model *model, const char *path, const hr_model_options *o,
                        hr_error *err) {
     uint64_t peak_before = hr_peak_resident_bytes();
@@ -122,12 +133,10 @@ static bool open_model(hr_model *model, const char *path, const hr_model_options
         !(model->catalogue = hr_catalogue_open(model->source, err)))
         return false;
     model->geometry = hr_catalogue_geometry(model->catalogue);
-    hr_backend_options backend = {
-        .isa = o->isa, .threads = model->threads, .kv = model->kv, .draft = model->drafting.most};
     if (!hr_store_open(&model->store, model->source, model->catalogue, reader, o->buffered, err) ||
         !hr_streaming_open(&model->streaming, &model->store, model->geometry, o, err) ||
         !hr_network_build(&model->network, model->catalogue, &model->store, err) ||
-        !(model->backend = hr_cpu_backend(model->geometry, &model->store, &backend, err)))
+        !hr_drafting_open(model, o->draft_model, err) || !open_backend(model, o, err))
         return false;
     model->tokenizer = hr_tokenizer_load(model->source, &model->tokenizer_error);
 
@@ -197,6 +206,7 @@ void hr_model_close(hr_model *model) {
     hr_network_free(&model->network);
     hr_store_close(&model->store);
     hr_streaming_free(&model->streaming);
+    hr_drafting_close(&model->drafting);
     hr_tokenizer_close(model->tokenizer);
     hr_catalogue_close(model->catalogue);
     hr_source_close(model->source);

@@ -3,27 +3,12 @@
 #define HR_RUNTIME_MODEL_H
 
 #include "model/network.h"
-#include "runtime/forecast.h"
+#include "runtime/drafting.h"
 #include "runtime/saved.h"
 #include "runtime/streaming.h"
 
 /* The head runs on this many rows at a time, since each row of logits can take a megabyte. */
 enum { HR_HEAD_ROWS = 16 };
-
-typedef enum hr_draft_mode {
-    HR_DRAFT_AUTO,
-    HR_DRAFT_OFF,
-    HR_DRAFT_LOOKUP,
-    HR_DRAFT_MTP
-} hr_draft_mode;
-
-typedef struct hr_drafting {
-    hr_draft_mode mode;
-    uint32_t most; /* tokens in a draft; 0 if drafting is off */
-    bool timed;    /* the forecast heeds the clock, so drafts differ from run to run */
-    hr_forecast forecast;
-    uint64_t drafted, accepted;
-} hr_drafting;
 
 struct hr_model {
     hr_source *source;

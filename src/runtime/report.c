@@ -119,15 +119,11 @@ void hr_model_get_stats(const hr_model *model, hr_stats *stats) {
 
 const char *hr_model_phase(const hr_model *model, size_t index, double *seconds) {
     static const char *const names[HR_PHASE_COUNT] = {
-        [HR_PHASE_EMBED] = "embedding",
-        [HR_PHASE_PROJECT] = "projections",
-        [HR_PHASE_ATTENTION] = "attention",
-        [HR_PHASE_DELTA] = "delta_net",
-        [HR_PHASE_ROUTE] = "routing",
-        [HR_PHASE_EXPERTS] = "experts",
-        [HR_PHASE_HEAD] = "head",
-        [HR_PHASE_DISK] = "disk",
-        [HR_PHASE_STREAMS] = "hyper_connections",
+        [HR_PHASE_EMBED] = "embedding",     [HR_PHASE_PROJECT] = "projections",
+        [HR_PHASE_ATTENTION] = "attention", [HR_PHASE_DELTA] = "delta_net",
+        [HR_PHASE_ROUTE] = "routing",       [HR_PHASE_EXPERTS] = "experts",
+        [HR_PHASE_HEAD] = "head",           [HR_PHASE_DRAFT] = "drafter",
+        [HR_PHASE_DISK] = "disk",           [HR_PHASE_STREAMS] = "hyper_connections",
         [HR_PHASE_OTHER] = "other",
     };
     if (index >= HR_PHASE_COUNT) return NULL;

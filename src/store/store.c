@@ -5,15 +5,19 @@
 
 #include "base/pages.h"
 
+bool hr_store_add_files(hr_store *store, const hr_source *source, uint32_t *first, hr_error *err) {
+    *first = store->files;
+    for (uint32_t file = 0; file < hr_source_file_count(source); file++, store->files++)
+        if (!hr_reader_add_file(store->reader, hr_source_file(source, file, NULL), err))
+            return false;
+    return true;
+}
+
 bool hr_store_open(hr_store *store, const hr_source *source, const hr_catalogue *catalogue,
                    hr_reader_kind reader, bool buffered, hr_error *err) {
     *store = (hr_store){.reader = hr_reader_create(reader, buffered, err)};
-    if (!store->reader) return false;
-    for (uint32_t file = 0; file < hr_source_file_count(source); file++) {
-        uint64_t bytes;
-        if (!hr_reader_add_file(store->reader, hr_source_file(source, file, &bytes), err))
-            return false;
-    }
+    uint32_t first;
+    if (!store->reader || !hr_store_add_files(store, source, &first, err)) return false;
     const hr_sharded_table *ngrams = hr_catalogue_ngrams(catalogue);
     if (ngrams->count &&
         !(store->ngrams = hr_row_cache_create(source, ngrams, reader, buffered, err)))

@@ -21,6 +21,7 @@ typedef struct hr_route_bias {
 
 typedef struct hr_store {
     hr_reader *reader;
+    uint32_t files; /* that the reader has */
     hr_weights weights;
     hr_weights tables; /* loaded only if the plan has room for them */
     hr_cache *cache;
@@ -39,6 +40,9 @@ typedef struct hr_store {
 bool hr_store_open(hr_store *store, const hr_source *source, const hr_catalogue *catalogue,
                    hr_reader_kind reader, bool buffered, hr_error *err);
 void hr_store_close(hr_store *store);
+
+/* Opens the files of a further source, which the reader numbers from *first. */
+bool hr_store_add_files(hr_store *store, const hr_source *source, uint32_t *first, hr_error *err);
 
 /* Sets the pool of a store that has lent nothing, and empties the cache. */
 bool hr_store_set_pool(hr_store *store, size_t bytes, hr_error *err);

@@ -98,8 +98,11 @@ static void destroy(hr_backend *backend) {
     free(backend);
 }
 
-static void lay_out_state(hr_cpu *cpu, const hr_geometry *g, hr_state_layout *layout) {
-    for (uint32_t layer = 0; layer < g->layers; layer++) {
+static void lay_out_state(hr_cpu *cpu, const hr_geometry *g, const hr_backend_options *options) {
+    hr_state_layout *layout = &cpu->backend.state;
+    cpu->hidden_offset = layout->recurrent_bytes;
+    layout->recurrent_bytes += hr_cpu_hidden_bytes(cpu, options->hidden_width);
+    for (uint32_t layer = 0; layer < g->layers + options->draft_layer; layer++) {
         if (hr_lender(g, layer) != layer) continue;
         bool delta = g->mixer[layer] == HR_MIXER_DELTA;
         uint32_t ring = cpu->ring_pages[layer] = hr_cpu_ring_pages(g, layer);
@@ -151,9 +154,12 @@ hr_backend *hr_cpu_backend(const hr_geometry *geometry, hr_store *store,
                                 .delta = hr_cpu_delta,
                                 .route = hr_cpu_route,
                                 .experts = hr_cpu_experts,
+                                .keep_hidden = hr_cpu_keep_hidden,
+                                .hidden_before = hr_cpu_hidden_before,
+                                .likeliest = hr_cpu_likeliest,
                                 .keep_wanted = keep_wanted,
                                 .check = check,
                                 .fetch = fetch};
-    lay_out_state(cpu, geometry, &cpu->backend.state);
+    lay_out_state(cpu, geometry, options);
     return &cpu->backend;
 }

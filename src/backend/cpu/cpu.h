@@ -15,6 +15,7 @@ typedef struct hr_cpu {
     hr_pool *pool;
     uint32_t threads;
     uint32_t draft;                     /* most tentative rows in a run */
+    size_t hidden_offset;               /* of a drafter's rows in the recurrent state */
     bool halves;                        /* keys and values are f16 */
     uint32_t ring_pages[HR_MAX_LAYERS]; /* 0 for a layer that keeps every position */
     size_t ngram_offset; /* of the n-gram convolution's inputs in the recurrent state */
@@ -117,6 +118,11 @@ void hr_cpu_route(hr_pass *pass, uint32_t layer, hr_buffer logits, bool renormal
                   hr_routes routes);
 void hr_cpu_experts(hr_pass *pass, const hr_experts *op);
 
+void hr_cpu_keep_hidden(hr_pass *pass, hr_buffer rows, bool wanted_only);
+void hr_cpu_hidden_before(hr_pass *pass, hr_buffer rows, hr_buffer out);
+void hr_cpu_likeliest(hr_pass *pass, const hr_shortlist *op);
+
+size_t hr_cpu_hidden_bytes(const hr_cpu *cpu, uint32_t width);
 size_t hr_cpu_page_bytes(const hr_cpu *cpu, const hr_attention_shape *shape);
 size_t hr_cpu_sparse_page_bytes(const hr_cpu *cpu, const hr_geometry *g);
 size_t hr_cpu_ngram_bytes(const hr_geometry *g);
