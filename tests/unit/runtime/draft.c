@@ -1,9 +1,10 @@
 /* Drafts leave no trace: a caller that picks a given text sees the very logits that scoring it
  * gives, whether the guesses are right, wrong or mixed. */
+#include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
-#include "headrace.h"
-#include "runtime/forecast.h"
+#include "runtime/session.h"
 #include "unit.h"
 
 enum { LENGTH = 290, PROMPT = 30, SESSIONS = 3 }; /* past a page, and up to the context's end */
@@ -109,6 +110,52 @@ static void drafts_leave_no_trace(void **state) {
         free(readers[i].logits);
 }
 
+static bool pick_nothing(void *user, const float *logits, hr_token *token) {
+    (void)user;
+    (void)logits;
+    *token = 0;
+    return false;
+}
+
+/* Each line has a token and the two guesses after it. Every fifth is fed with the one before. */
+static void assert_guesses(hr_model *model, const char *reference) {
+    FILE *lines = fopen(reference, "r");
+    hr_error err;
+    hr_session *session = hr_session_create(model, &err);
+    hr_token tokens[2];
+    size_t count = 0, line = 0;
+    for (char text[64], *rest; fgets(text, sizeof text, lines); line++) {
+        tokens[count++] = (hr_token)strtol(text, &rest, 10);
+        if (line % 5 == 3) continue;
+        hr_step step = {sizeof step, session, tokens, count, pick_nothing, NULL};
+        assert_ok(hr_sessions_step(&step, 1, &err), err);
+        for (size_t i = 0; count == 1 && i < 2; i++)
+            assert_int_equal(session->tokens[session->length + i], strtol(rest, &rest, 10));
+        count = 0;
+    }
+    assert_true(line > 0);
+    fclose(lines);
+    hr_session_destroy(session);
+}
+
+static void the_mtp_head_guesses_as_the_reference_does(void **state) {
+    static const char *const files[][2] = {
+        {FIXTURES "/models/qwen3_5_moe/hf", NULL},
+        {FIXTURES "/models/qwen3_5_moe/model.gguf", NULL},
+        {FIXTURES "/models/qwen3_5_moe/hf", FIXTURES "/models/qwen3_5_moe/model.gguf"},
+    };
+    (void)state;
+    for (size_t i = 0; i < HR_COUNT(files); i++) {
+        hr_model_options options = {sizeof options, .kv = "f32", .draft = "mtp",
+                                    .draft_model = files[i][1]};
+        hr_error err;
+        hr_model *model = hr_model_open(files[i][0], &options, &err);
+        assert_ok(model, err);
+        assert_guesses(model, FIXTURES "/models/qwen3_5_moe/drafts.txt");
+        hr_model_close(model);
+    }
+}
+
 static void the_forecast_learns_costs_and_chances(void **state) {
     (void)state;
     hr_forecast forecast;
@@ -126,6 +173,7 @@ static void the_forecast_learns_costs_and_chances(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(the_forecast_learns_costs_and_chances),
+        cmocka_unit_test(the_mtp_head_guesses_as_the_reference_does),
         cmocka_unit_test_prestate(drafts_leave_no_trace, FIXTURES "/models/qwen3_5_moe/model.gguf"),
         cmocka_unit_test_prestate(drafts_leave_no_trace, FIXTURES "/models/granitemoe/hf"),
     };
