@@ -4,6 +4,8 @@ hr_room(text
           jinja/builtins.c jinja/eval.c jinja/filters.c jinja/jinja.c jinja/lexer.c jinja/methods.c
           jinja/operators.c jinja/parser.c jinja/print.c jinja/tests.c jinja/text.c jinja/value.c
           jinja/vm.c
+          grammar/compile.c grammar/form.c grammar/grammar.c grammar/keywords.c grammar/lexicon.c
+          grammar/matcher.c grammar/number.c grammar/program.c grammar/spelling.c
           reply/call.c reply/dialect.c reply/prose.c reply/reply.c reply/schema.c reply/value.c
   USES hr_format
   PACKAGES libpcre2-8 libutf8proc libxxhash)

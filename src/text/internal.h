@@ -4,12 +4,14 @@
 
 #include "text/added.h"
 #include "text/bpe.h"
+#include "text/grammar/lexicon.h"
 #include "text/split.h"
 #include "text/tokenizer.h"
 
 /* Constant once loaded, which is what lets threads share it. */
 struct hr_tokenizer {
     hr_vocab vocab;
+    hr_lexicon lexicon;
     hr_added added, added_normalized;
     hr_splitter splitter;
     bool nfc;

@@ -20,6 +20,7 @@ static bool load(hr_tokenizer *tokenizer, const hr_source *source, hr_error *err
               hr_added_init(&tokenizer->added, &tokenizer->vocab, false, err) &&
               hr_added_init(&tokenizer->added_normalized, &tokenizer->vocab, true, err) &&
               hr_load_settings(tokenizer, source, config, err) &&
+              hr_lexicon_init(&tokenizer->lexicon, &tokenizer->vocab, err) &&
               hr_load_templates(tokenizer, source, config, err);
     json_decref(config);
     return ok;
@@ -48,6 +49,7 @@ hr_tokenizer *hr_tokenizer_open(const char *path, hr_error *err) {
 void hr_tokenizer_close(hr_tokenizer *tokenizer) {
     if (!tokenizer) return;
     hr_vocab_free(&tokenizer->vocab);
+    hr_lexicon_free(&tokenizer->lexicon);
     hr_added_free(&tokenizer->added);
     hr_added_free(&tokenizer->added_normalized);
     hr_splitter_free(&tokenizer->splitter);

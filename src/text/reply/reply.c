@@ -1,7 +1,9 @@
 /* A reply is in one of three parts at a time: reasoning, text or a call. Markers move it between
  * them; all other tokens become whole characters and go to the part that it is in. */
+#include <math.h>
 #include <stdlib.h>
 
+#include "text/grammar/grammar.h"
 #include "text/reply/call.h"
 #include "text/reply/prose.h"
 #include "text/reply/schema.h"
@@ -31,6 +33,10 @@ struct hr_reply {
 
     hr_buffer call, out; /* the model's words, and what hr_scan_calls makes of them */
     size_t read, sent;   /* of each, so far */
+
+    hr_grammar *grammar; /* NULL if the reply may have any form */
+    float *filtered;
+    size_t filtered_capacity;
 };
 
 static bool has_memory(const hr_reply *reply, hr_error *err) {
@@ -178,7 +184,8 @@ static void take_in_prose(hr_reply *reply, hr_token token) {
             reply->may_reason = hr_is_blank(bytes.bytes[i]);
         add_bytes(reply, bytes);
     }
-    reply->info.reasoning_tokens += reply->part == IN_REASONING || (reasoning && !reply->part);
+    reply->info.reasoning_tokens +=
+        reply->part == IN_REASONING || (reasoning && reply->part == IN_TEXT);
 }
 
 static void end(hr_reply *reply, hr_ending ending) {
@@ -195,9 +202,22 @@ static bool settle(hr_reply *reply, hr_error *err) {
     return has_memory(reply, err);
 }
 
+/* The grammar sees all but the reasoning, which a call may end. */
+static bool check_form(hr_reply *reply, hr_token token, hr_error *err) {
+    if (!reply->grammar) return true;
+    if (reply->may_reason && token == reply->dialect.open_reasoning) {
+        hr_grammar_restart(reply->grammar);
+        return true;
+    }
+    bool leaves = (token == reply->dialect.open_call && reply->may_call) ||
+                  hr_token_is_stop(reply->tokenizer, token);
+    return (reply->part == IN_REASONING && !leaves) || hr_grammar_take(reply->grammar, token, err);
+}
+
 bool hr_reply_take(hr_reply *reply, hr_token token, hr_error *err) {
     if (token < 0) return hr_fail(err, HR_ERROR_ARGUMENT, "%d is no token", token);
     if (reply->info.ending) return true;
+    if (!check_form(reply, token, err)) return false;
     if (hr_token_is_stop(reply->tokenizer, token))
         end(reply, HR_ENDING_TURN);
     else if (reply->part == IN_CALL)
@@ -212,14 +232,49 @@ bool hr_reply_cut(hr_reply *reply, hr_error *err) {
     return settle(reply, err);
 }
 
-const float *hr_reply_filter(hr_reply *reply, const float *logits, uint32_t vocabulary,
-                             hr_error *err) {
-    (void)vocabulary;
-    return has_memory(reply, err) ? logits : NULL;
-}
-
 void hr_reply_get_info(const hr_reply *reply, hr_reply_info *info) {
     hr_copy_sized(info, &reply->info);
+}
+
+/* ---- What may come next -------------------------------------------------------------------- */
+
+static void set_logit(float *logits, uint32_t vocabulary, hr_token token, float logit) {
+    if ((uint32_t)token < vocabulary) logits[token] = logit;
+}
+
+static void restore(hr_reply *reply, const float *logits, uint32_t vocabulary, hr_token token) {
+    if ((uint32_t)token < vocabulary) reply->filtered[token] = logits[token];
+}
+
+/* Reasoning is free, but the turn cannot end before the form is met. */
+static void filter_free(hr_reply *reply, const float *logits, uint32_t vocabulary) {
+    const hr_lexicon *lexicon = &reply->tokenizer->lexicon;
+    memcpy(reply->filtered, logits, vocabulary * sizeof *logits);
+    if (!reply->may_call)
+        set_logit(reply->filtered, vocabulary, reply->dialect.open_call, -INFINITY);
+    for (size_t i = 0; reply->grammar && i < lexicon->stop_count; i++)
+        set_logit(reply->filtered, vocabulary, lexicon->stops[i], -INFINITY);
+}
+
+const float *hr_reply_filter(hr_reply *reply, const float *logits, uint32_t vocabulary,
+                             hr_error *err) {
+    bool reasoning = reply->part == IN_REASONING;
+    bool overdue = reasoning && reply->info.reasoning_tokens >= reply->reasoning_limit;
+    bool tempted = json_array_size(reply->tools) && !reply->may_call;
+    if (reply->info.ending || !(reply->grammar || overdue || tempted)) return logits;
+    if (!hr_grow(&reply->filtered, &reply->filtered_capacity, vocabulary, sizeof *logits, err))
+        return NULL;
+    if (overdue) {
+        hr_forbid(reply->filtered, vocabulary);
+        set_logit(reply->filtered, vocabulary, reply->dialect.close_reasoning, 0);
+    } else if (reasoning || !reply->grammar) {
+        filter_free(reply, logits, vocabulary);
+    } else {
+        if (!hr_grammar_filter(reply->grammar, logits, reply->filtered, vocabulary, err))
+            return NULL;
+        if (reply->may_reason) restore(reply, logits, vocabulary, reply->dialect.open_reasoning);
+    }
+    return reply->filtered;
 }
 
 /* ---- Life ---------------------------------------------------------------------------------- */
@@ -270,9 +325,30 @@ static bool keep_tools(hr_reply *reply, const hr_reply_options *options, hr_erro
     if (reply->tools && !json_is_array(reply->tools))
         return hr_fail(err, HR_ERROR_ARGUMENT, "the tools must be a JSON array");
     reply->may_call = json_array_size(reply->tools) && options->tool_use != HR_TOOLS_NONE;
-    if (options->schema || options->tool || options->tool_use == HR_TOOLS_REQUIRED)
-        return hr_fail(err, HR_ERROR_ARGUMENT, "a schema or a required tool cannot be enforced");
     return true;
+}
+
+static bool can_require(const hr_reply *reply, const char *tool, hr_error *err) {
+    if (!reply->may_call)
+        return hr_fail(err, HR_ERROR_ARGUMENT, "a call is required, but no tool may be called");
+    if (tool && !hr_find_function(reply->tools, hr_span_of(tool)))
+        return hr_fail(err, HR_ERROR_ARGUMENT, "the required tool %.80s is not among the tools",
+                       tool);
+    return reply->dialect.open_call != HR_NO_TOKEN ||
+           hr_fail(err, HR_ERROR_ARGUMENT,
+                   "a call is required, but the model's template has no known way to write one");
+}
+
+static bool make_grammar(hr_reply *reply, const hr_reply_options *options, hr_error *err) {
+    bool required = options->tool || options->tool_use == HR_TOOLS_REQUIRED;
+    if (!required && !options->schema) return true;
+    hr_form form = {.tool = options->tool};
+    if (reply->may_call && reply->dialect.open_call != HR_NO_TOKEN) form.tools = reply->tools;
+    if (required ? can_require(reply, options->tool, err)
+                 : parse(options->schema, "the schema", &form.schema, err))
+        reply->grammar = hr_grammar_create(reply->tokenizer, &reply->dialect, &form, err);
+    json_decref(form.schema);
+    return reply->grammar;
 }
 
 static void ignore(void *user, hr_piece piece, const char *text, size_t length) {
@@ -285,19 +361,22 @@ hr_reply *hr_reply_create(const hr_tokenizer *tokenizer, const hr_reply_options 
     if (!hr_take_sized(&given, options, "hr_reply_options", err)) return NULL;
     hr_reply *reply = hr_alloc(1, sizeof *reply, err);
     if (!reply) return NULL;
-    *reply = (hr_reply){.tokenizer = tokenizer,
-                        .dialect = hr_dialect_of(tokenizer, given.raw),
-                        .single_call = given.single_call,
-                        .reasoning_limit = given.reasoning_limit,
-                        .info = HR_INIT(hr_reply_info),
-                        .prose = {.receive = given.receive ? given.receive : ignore,
-                                  .user = given.user,
-                                  .framed = !given.raw,
-                                  .piece = HR_PIECE_TEXT,
-                                  .label = "",
-                                  .begun = true}};
+    *reply =
+        (hr_reply){.tokenizer = tokenizer,
+                   .dialect = hr_dialect_of(tokenizer, given.raw),
+                   .single_call = given.single_call,
+                   .reasoning_limit = given.reasoning_limit ? given.reasoning_limit : UINT32_MAX,
+                   .info = HR_INIT(hr_reply_info),
+                   .prose = {.receive = given.receive ? given.receive : ignore,
+                             .user = given.user,
+                             .framed = !given.raw,
+                             .piece = HR_PIECE_TEXT,
+                             .label = "",
+                             .begun = true}};
     follow_prompt(reply, given.prompt, given.prompt_count);
-    if (keep_stops(reply, &given, err) && keep_tools(reply, &given, err)) return reply;
+    if (keep_stops(reply, &given, err) && keep_tools(reply, &given, err) &&
+        make_grammar(reply, &given, err))
+        return reply;
     hr_reply_destroy(reply);
     return NULL;
 }
@@ -309,6 +388,8 @@ void hr_reply_destroy(hr_reply *reply) {
     free(reply->characters.bytes);
     free(reply->prose.held.bytes);
     free(reply->call.bytes);
+    hr_grammar_destroy(reply->grammar);
+    free(reply->filtered);
     free(reply->out.bytes);
     free(reply);
 }

@@ -4,7 +4,7 @@
 #include <math.h>
 #include <stdlib.h>
 
-enum { MAX_VISITS = 256, MAX_STEP_BYTES = 256 };
+enum { MAX_VISITS = 2048, MAX_STEP_BYTES = 256 };
 
 unsigned hr_value_type(const json_t *value) {
     double number = json_number_value(value);
@@ -47,6 +47,7 @@ static unsigned types_within(const json_t *root, const json_t *schema, int *visi
         const json_t *list = json_object_get(schema, lists[k]);
         unsigned any = 0, all = HR_JSON_ANY;
         for (size_t i = 0; i < json_array_size(list); i++) {
+            if (++*visits > MAX_VISITS) return types;
             const json_t *item = json_array_get(list, i);
             unsigned one = k == 0 ? hr_value_type(item) : types_within(root, item, visits);
             any |= one;
@@ -104,7 +105,7 @@ static const json_t *member_within(const json_t *root, const json_t *schema, hr_
     static const char *const lists[] = {"allOf", "anyOf", "oneOf"};
     for (size_t k = 0; k < HR_COUNT(lists); k++) {
         const json_t *list = json_object_get(schema, lists[k]);
-        for (size_t i = 0; !found && i < json_array_size(list); i++)
+        for (size_t i = 0; !found && i < json_array_size(list) && ++*visits < MAX_VISITS; i++)
             found = member_within(root, json_array_get(list, i), name, visits);
     }
     const json_t *others = json_object_get(schema, "additionalProperties");
