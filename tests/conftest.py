@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from replies import DIALECTS, Dialect
 
 ROOT = Path(__file__).resolve().parent.parent
 HANG_SECONDS = 600
@@ -93,3 +94,10 @@ def make_model(tmp_path_factory):
         return path
 
     return make
+
+
+@pytest.fixture(scope="session")
+def dialects(command, binary, tmp_path_factory):
+    """A tokenizer for each way of writing calls, by name, ready to follow replies."""
+    driver = [*command[:-1], binary.parent / "drive_reply"]
+    return {name: Dialect(driver, tmp_path_factory.mktemp(name), name) for name in DIALECTS}

@@ -5,7 +5,6 @@ import re
 import subprocess
 from dataclasses import dataclass, field
 
-import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 REASONING, TEXT, CALL, ARGUMENTS, CALL_END = range(5)
@@ -29,18 +28,31 @@ DIALECTS = {
 }
 
 # Tokens that straddle the joints of every syntax, or begin or end inside a character.
-WORDS = [
-    *r"""{" ": ", "} "] }, ]} [{ {} [] "" ":" "," \" \\ \n \u \ud \u00 e9 00 12 -1 .5 0. e+ 999999
+JOINTS = r"""{" ": ", "} "] }, ]} [{ {} [] "" ":" "," \" \\ \n \u \ud \u00 e9 00 12 -1 .5 0. e+ 999999
     </ ></ parameter > </parameter> <parameter= function call: name arguments true false null True
-    None mill wheel é 水車 😀 a" a\ a> a,b a:b a}""".split(),
+    None mill wheel é 水車 😀 a" a\ a> a,b a:b a}"""
+WORDS = [
+    *JOINTS.split(),
     *['": "', '", "', "\n\n", "\n  ", ",\n", "\n</", ">\n", " wheel", "  ", "\n</parameter>\n"],
 ]
-PIECES = [w.encode() for w in WORDS] + [b"\xe6\xb0", b"\xb4\xe8", b'\x8a"', b"a\xf0\x9f", b"\x98\x80"]
+PIECES = [w.encode() for w in WORDS] + [
+    b"\xe6\xb0",
+    b"\xb4\xe8",
+    b'\x8a"',
+    b"a\xf0\x9f",
+    b"\x98\x80",
+]
 
+BYTE = re.compile(b".", re.DOTALL)
 PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 ALPHABET = {b: chr(b) for b in PRINTABLE} | {
     b: chr(256 + i) for i, b in enumerate(b for b in range(256) if b not in PRINTABLE)
 }
+
+
+def any_of(spellings):
+    longest_first = sorted(spellings, key=len, reverse=True)
+    return re.compile(b"(%s)" % b"|".join(map(re.escape, longest_first)))
 
 
 @dataclass
@@ -98,13 +110,21 @@ class Dialect:
         tokenizer.save(str(folder / "tokenizer.json"))
         (folder / "config.json").write_text("{}")
         (folder / "chat_template.jinja").write_text(template)
+        self.marker, self.longest = any_of(self.markers), any_of(self.ids)
         self.command = [*driver, folder]
 
     def encode(self, text, longest=False):
         """Markers become their tokens; the rest is a token a byte, or the longest that fit."""
-        known = self.markers | {p: i for p, i in self.ids.items() if longest or len(p) == 1}
-        pattern = b"|".join(map(re.escape, sorted(known, key=len, reverse=True)))
-        return [known[p] for p in re.findall(pattern, text.encode(errors="surrogateescape"))]
+        parts = self.marker.split(text.encode())
+        return [
+            token
+            for part in parts
+            for token in (
+                [self.markers[part]]
+                if part in self.markers
+                else map(self.ids.get, (self.longest if longest else BYTE).findall(part))
+            )
+        ]
 
     def follow_all(self, requests):
         lines = []
@@ -123,12 +143,6 @@ class Dialect:
 
     def follow(self, tokens="", **options):
         return self.follow_all([{"tokens": tokens, **options}])[0]
-
-
-@pytest.fixture(scope="module")
-def dialects(command, binary, tmp_path_factory):
-    driver = [*command[:-1], binary.parent / "drive_reply"]
-    return {name: Dialect(driver, tmp_path_factory.mktemp(name), name) for name in DIALECTS}
 
 
 def tool(name, parameters, **more):

@@ -5,7 +5,7 @@ import random
 
 import pytest
 from jsonschema import Draft202012Validator
-from replies import END, QUOTE, REQUIRED, dialects, record, tool  # noqa: F401
+from replies import END, QUOTE, REQUIRED, record, tool
 
 STRING, INTEGER = {"type": "string"}, {"type": "integer"}
 THINKING = "<|im_start|>assistant\n<think>\n"
@@ -27,12 +27,18 @@ SCHEMAS = [
     ({"type": "integer", "minimum": -12, "exclusiveMaximum": 1000}, [-12, 0, 999]),
     ({"type": "number", "exclusiveMinimum": 0.1, "maximum": 0.3}, [0.3, 0.10001]),
     ({"type": "number", "minimum": 0}, [0, 1766664000.25]),
-    ({"enum": ["a", 'b"', 0.1, None, [1, {"k": "v", "l": []}]]}, ['b"', 0.1, [1, {"k": "v", "l": []}]]),
+    (
+        {"enum": ["a", 'b"', 0.1, None, [1, {"k": "v", "l": []}]]},
+        ['b"', 0.1, [1, {"k": "v", "l": []}]],
+    ),
     ({"enum": ["a", "bb", 3, 4], "minLength": 2, "maximum": 3}, ["bb", 3]),
     ({"prefixItems": [STRING, INTEGER], "items": False, "type": "array"}, [[], ["a"], ["a", 1]]),
     ({"items": {"anyOf": [INTEGER, {"type": "number"}]}, "minItems": 20}, [[1] * 40]),
     ({"anyOf": [{"maxLength": 1, "type": "string"}, {"const": "mill wheel"}]}, ["mill wheel"]),
-    ({"allOf": [record(a=STRING), record(b={"type": ["null", "boolean"]})]}, [{"a": "", "b": None}]),
+    (
+        {"allOf": [record(a=STRING), record(b={"type": ["null", "boolean"]})]},
+        [{"a": "", "b": None}],
+    ),
     (TREE, [{"n": 1, "next": [{"n": 2, "next": []}, {"n": 3}]}]),
     (SHAPES, [{"kind": "dot"}, {"kind": "box", "side": 2}]),
 ]
@@ -50,7 +56,9 @@ def random_schema(rng, depth=0):
     match rng.randrange(7 if depth < 3 else 4):
         case 0:
             ends = rng.choice([("minimum", "exclusiveMaximum"), ("exclusiveMinimum", "maximum")])
-            return {"type": rng.choice(["integer", "number"])} | some(**{ends[0]: low, ends[1]: high})
+            return {"type": rng.choice(["integer", "number"])} | some(
+                **{ends[0]: low, ends[1]: high}
+            )
         case 1:
             return STRING | some(minLength=least, maxLength=most)
         case 2:
@@ -63,9 +71,14 @@ def random_schema(rng, depth=0):
                 items=inner(), prefixItems=prefix, minItems=least, maxItems=most
             )
         case 5:
-            return record(rng.sample(["a", "ab", "Z é"], least), **{"ab": inner(), "a": inner(), "Z é": inner()})
+            return record(
+                rng.sample(["a", "ab", "Z é"], least),
+                **{"ab": inner(), "a": inner(), "Z é": inner()},
+            )
         case _:
-            return {"anyOf": [{"items": inner(), "type": "array"}, record(a=inner()), {"type": "null"}]}
+            return {
+                "anyOf": [{"items": inner(), "type": "array"}, record(a=inner()), {"type": "null"}]
+            }
 
 
 def walks(model, requests):
@@ -93,9 +106,15 @@ def test_random_walks_make_calls_that_fit(dialects, dialect):
         schemas = {"one": one, "once": rng.choice([TREE, SHAPES]), "rest": {}}
         tools = [tool(name, schema, strict=True) for name, schema in schemas.items()]
         choice = rng.choice([{"tool_use": REQUIRED}, {"tool": "one"}])
-        requests.append({"tools": tools, "schemas": schemas, "prompt": "</think><channel|>", **choice})
+        requests.append(
+            {"tools": tools, "schemas": schemas, "prompt": "</think><channel|>", **choice}
+        )
     for request, reply in walks(dialects[dialect], requests):
-        assert (reply.ending, reply.text.strip(), len(reply.calls)) == ("calls", "", len(reply.begun))
+        assert (reply.ending, reply.text.strip(), len(reply.calls)) == (
+            "calls",
+            "",
+            len(reply.begun),
+        )
         for name, arguments in reply.calls:
             assert name == request.get("tool", name)
             assert Draft202012Validator(request["schemas"][name]).is_valid(arguments), request
@@ -119,7 +138,10 @@ def test_values_that_fit_get_through(dialects, style):
             "<tool_call>\n<function=f>\n<parameter=z>\n a\n\n</parameter>\n"
             "<parameter=b>\nTrue\n</parameter>\n</function>\n</tool_call>",
         ),
-        ("json", '<tool_call>\n{"name": "f", "arguments": {"z": " a\\n", "b": true}}\n</tool_call>'),
+        (
+            "json",
+            '<tool_call>\n{"name": "f", "arguments": {"z": " a\\n", "b": true}}\n</tool_call>',
+        ),
         ("gemma", f"<|tool_call>call:f{{b:true,z:{QUOTE} a\n{QUOTE}}}<tool_call|>"),
         ("list", '<|tool_call|>[{"name": "f", "arguments": {"z": " a\\n", "b": true}}]'),
     ],
@@ -148,7 +170,10 @@ def test_reasoning_is_free_but_cannot_end_the_turn(dialects, dialect, prompt, be
 
 def test_with_tools_and_a_schema_the_model_chooses(dialects):
     request = {"tools": [tool("f", {})], "schema": INTEGER, "prompt": "</think>"}
-    assert {reply.ending for _, reply in walks(dialects["json"], [request] * 40)} == {"turn", "calls"}
+    assert {reply.ending for _, reply in walks(dialects["json"], [request] * 40)} == {
+        "turn",
+        "calls",
+    }
 
 
 def nested(depth):
@@ -189,7 +214,9 @@ REFUSED = [
 
 def test_what_cannot_be_enforced_is_refused_by_name(dialects):
     replies = dialects["xml"].follow_all({"schema": schema} for schema, _ in REFUSED)
-    assert [(m, r.error) for (_, m), r in zip(REFUSED, replies, strict=True) if m not in str(r.error)] == []
+    assert [
+        (m, r.error) for (_, m), r in zip(REFUSED, replies, strict=True) if m not in str(r.error)
+    ] == []
 
 
 def test_only_a_strict_tool_is_refused_for_a_keyword(dialects):

@@ -4,7 +4,7 @@ import json
 import random
 
 import pytest
-from replies import ARGUMENTS, END, NO_TOOLS, QUOTE, dialects, record, tool  # noqa: F401
+from replies import ARGUMENTS, END, NO_TOOLS, QUOTE, record, tool
 
 STRING = {"type": "string"}
 GRIND = record(
@@ -41,7 +41,7 @@ def call(dialect, output, **arguments):
     return case(dialect, output, calls=[("grind", arguments)])
 
 
-TRICKY = 'a "b" \\n\t</parameter> <b></function> </tool_call>é水😀'
+TRICKY = 'a "b" \\n\t</parameter> </function> <b></tool_call>é水😀'
 CASES = {
     "text": case("xml", " Où est 水車? \n", text=" Où est 水車? \n"),
     "opened by the prompt": case("xml", "Hm.\n\nSo\n</think>\n\nYes", THINKING, "Hm.\n\nSo", "Yes"),
@@ -59,13 +59,20 @@ CASES = {
     ),
     "not of its type": call("xml", xml(kg="007", note="12", text=""), kg="007", note="12", text=""),
     "containers": call(
-        "xml", xml(sacks="[1, {'a': None}]", other='{"b": 2}'), sacks=[1, {"a": None}], other={"b": 2}
+        "xml",
+        xml(sacks="[1, {'a': None}]", other='{"b": 2}'),
+        sacks=[1, {"a": None}],
+        other={"b": 2},
     ),
     "tags in a value": call("xml", xml(text=TRICKY, kg=1), text=TRICKY, kg=1),
     "a tag left out": call("xml", xml(text="a").replace("</parameter>\n", ""), text="a"),
     "no closing marker": call("xml", xml(kg=1).removesuffix("</tool_call>"), kg=1),
     "inside open reasoning": case(
-        "xml", "Hm\n" + xml(kg=1, text="a"), THINKING, "Hm", calls=[("grind", {"kg": 1, "text": "a"})]
+        "xml",
+        "Hm\n" + xml(kg=1, text="a"),
+        THINKING,
+        "Hm",
+        calls=[("grind", {"kg": 1, "text": "a"})],
     ),
     "text and two calls": case(
         "xml",
@@ -97,10 +104,12 @@ CASES = {
     ),
     "granite": case(
         "list",
-        '<|tool_call|>[{"name": "rest", "arguments": {}}, {"name": "grind", "arguments": {"kg": 1}}]',
+        '<|tool_call|>[{"name": "rest", "arguments": {}}, {"name":"grind","arguments":{"kg":1}}]',
         calls=[("rest", {}), ("grind", {"kg": 1})],
     ),
-    "no call after all": case("xml", "<tool_call>Hm</tool_call>!", text="<tool_call>Hm</tool_call>!"),
+    "no call after all": case(
+        "xml", "<tool_call>Hm</tool_call>!", text="<tool_call>Hm</tool_call>!"
+    ),
 }
 
 
@@ -142,7 +151,11 @@ def test_a_long_call_arrives_exact(dialects):
 def test_a_malformed_call_is_not_finished(dialects, body):
     output = tagged('{"name": "grind", "arguments": ' + body) + END
     reply = dialects["json"].follow(output, tools=TOOLS)
-    assert ([call.name for call in reply.begun], reply.calls, reply.ending) == (["grind"], [], "turn")
+    assert ([call.name for call in reply.begun], reply.calls, reply.ending) == (
+        ["grind"],
+        [],
+        "turn",
+    )
 
 
 def test_damaged_calls_finish_only_as_json_objects(dialects):
@@ -154,7 +167,9 @@ def test_damaged_calls_finish_only_as_json_objects(dialects):
             for _ in range(rng.randint(1, 3)):
                 at = rng.randrange(len(tokens) + 1)
                 tokens[at : at + rng.randint(0, 2)] = [rng.choice([*tokens, rng.randrange(300)])]
-            requests.append({"tokens": tokens + model.encode(END), "prompt": prompt, "tools": TOOLS})
+            requests.append(
+                {"tokens": tokens + model.encode(END), "prompt": prompt, "tools": TOOLS}
+            )
         for reply in model.follow_all(requests):
             assert all(isinstance(arguments, dict) for _, arguments in reply.calls)
 
