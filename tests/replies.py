@@ -28,9 +28,9 @@ DIALECTS = {
 }
 
 # Tokens that straddle the joints of every syntax, or begin or end inside a character.
-JOINTS = r"""{" ": ", "} "] }, ]} [{ {} [] "" ":" "," \" \\ \n \u \ud \u00 e9 00 12 -1 .5 0. e+ 999999
+JOINTS = r"""{" ": ", "} "] }, ]} [{ {} [] "" ":" "," \" \\ \n \u \ud \u00 e9 00 12 -1 .5 0. e+
     </ ></ parameter > </parameter> <parameter= function call: name arguments true false null True
-    None mill wheel é 水車 😀 a" a\ a> a,b a:b a}"""
+    None mill wheel é 水車 😀 a" a\ a> a,b a:b a} 999999"""
 WORDS = [
     *JOINTS.split(),
     *['": "', '", "', "\n\n", "\n  ", ",\n", "\n</", ">\n", " wheel", "  ", "\n</parameter>\n"],

@@ -41,7 +41,7 @@ def call(dialect, output, **arguments):
     return case(dialect, output, calls=[("grind", arguments)])
 
 
-TRICKY = 'a "b" \\n\t</parameter> </function> <b></tool_call>é水😀'
+TRICKY = 'a "b" \\n\t</parameter> <b> </function> <b></tool_call>é水😀'
 CASES = {
     "text": case("xml", " Où est 水車? \n", text=" Où est 水車? \n"),
     "opened by the prompt": case("xml", "Hm.\n\nSo\n</think>\n\nYes", THINKING, "Hm.\n\nSo", "Yes"),
