@@ -28,6 +28,8 @@ typedef struct hr_session hr_session;     /* one growing sequence of tokens */
 typedef struct hr_tokenizer hr_tokenizer; /* vocabulary, chat template and sampling defaults */
 typedef struct hr_sampler hr_sampler;     /* picks tokens from logits */
 
+enum { HR_NO_TOKEN = -1 };
+
 HR_API const char *hr_version(void);
 
 /* Frees memory that a call handed over. */
@@ -57,6 +59,8 @@ typedef enum hr_stage {
     HR_STAGE_LOAD,   /* counts bytes */
     HR_STAGE_PROMPT, /* counts tokens, of a call that feeds more than one */
     HR_STAGE_WRITE,  /* counts bytes of a file being made */
+    HR_STAGE_CORPUS, /* counts tokens of a corpus, at each reading of it */
+    HR_STAGE_FIT,    /* counts layers that healing has fitted */
 } hr_stage;
 
 /* Called often during long work, last with done == total. Return false to cancel the work. */
@@ -438,6 +442,116 @@ typedef struct hr_reply_info {
 } hr_reply_info;
 
 HR_API void hr_reply_get_info(const hr_reply *reply, hr_reply_info *info);
+
+/* ---- Measuring ----------------------------------------------------------------------------- */
+
+/* Text to calibrate or measure on. It is read in chunks, each from an empty context; where the
+ * model has a beginning-of-text token, that replaces each chunk's first. */
+typedef struct hr_corpus {
+    size_t size;
+    const hr_token *tokens;
+    size_t count;
+    uint32_t chunk;   /* tokens; default 512 */
+    const char *name; /* for messages and for the header of an importance matrix */
+} hr_corpus;
+
+/* KL is KL(reference || model) in nats. Each error is the standard error of the value before it,
+ * taking rows as independent. What the rows do not determine is NaN. */
+typedef struct hr_scores {
+    size_t size;
+    uint64_t rows;
+    double perplexity, perplexity_error;
+    double reference_perplexity, reference_perplexity_error;
+    double kl_mean, kl_error;
+    double kl_median, kl_p90, kl_p99, kl_max;
+    double top1; /* the share of rows in which both find the same token likeliest */
+} hr_scores;
+
+typedef struct hr_tally hr_tally; /* adds rows of logits up into scores */
+
+HR_API hr_tally *hr_tally_create(uint32_t vocabulary, hr_error *err);
+HR_API void hr_tally_destroy(hr_tally *tally);
+
+/* `reference` may be NULL, and `next`, the token that really followed, HR_NO_TOKEN. */
+HR_API bool hr_tally_add(hr_tally *tally, const float *logits, const float *reference,
+                         hr_token next, hr_error *err);
+HR_API void hr_tally_get(hr_tally *tally, hr_scores *scores);
+
+typedef struct hr_baseline hr_baseline; /* a reference model's logits on a corpus */
+
+/* Keeps the logits in an unnamed file in `folder`, four bytes for each token of the corpus and of
+ * the vocabulary. The reference may then be closed, so that models take turns in one budget. */
+HR_API hr_baseline *hr_baseline_record(hr_model *reference, const hr_corpus *corpus,
+                                       const char *folder, hr_error *err);
+HR_API bool hr_baseline_compare(const hr_baseline *baseline, hr_model *model, hr_scores *scores,
+                                hr_error *err);
+HR_API void hr_baseline_destroy(hr_baseline *baseline);
+
+/* What one token met in one layer of experts. Valid during the callback. */
+typedef struct hr_layer_view {
+    size_t size;
+    uint32_t layer, width, routes;
+    uint32_t shared_width;      /* 0 without a shared expert */
+    const float *input;         /* [width], normed */
+    const uint32_t *experts;    /* [routes] */
+    const float *weights;       /* [routes] */
+    const float *output;        /* [width]: the weighted sum of the routed experts */
+    const float *shared_hidden; /* [shared_width]: what the shared expert's down matrix reads */
+    float shared_gate;          /* the shared expert's weight, from 0 to 1 */
+} hr_layer_view;
+
+/* Each layer gets the tokens in the order of their passes, drafted ones too. False cancels. */
+typedef bool hr_watch_fn(void *user, const hr_layer_view *view);
+
+typedef struct hr_watch hr_watch;
+
+/* Shows every pass from now on, and changes no logit. Stop it before closing the model. */
+HR_API hr_watch *hr_watch_start(hr_model *model, hr_watch_fn *receive, void *user, hr_error *err);
+HR_API void hr_watch_stop(hr_watch *watch);
+
+/* ---- Calibrating and pruning --------------------------------------------------------------- */
+
+/* These open the model at `model` with `model_options`, which may be NULL, and stay inside its
+ * budget. The file appears at `path` whole or not at all. */
+
+/* Names an expert that no token of the corpus was routed to. */
+typedef void hr_expert_fn(void *user, uint32_t layer, uint32_t expert);
+
+typedef struct hr_imatrix_options {
+    size_t size;
+    const hr_corpus *corpus;
+    bool legacy;  /* llama.cpp's older .dat form, not its GGUF one */
+    bool replace; /* a file at `path` */
+    hr_expert_fn *unreached;
+    void *user;
+} hr_imatrix_options;
+
+/* Writes the importance of each input column of the layers' matrices, for each expert apart. */
+HR_API bool hr_collect_imatrix(const char *model, const char *path,
+                               const hr_model_options *model_options,
+                               const hr_imatrix_options *options, hr_error *err);
+
+typedef struct hr_healing {
+    size_t size;
+    uint32_t layers, healed;
+    double gain; /* the share of a layer's squared error on held-out text that went, on average */
+} hr_healing;
+
+typedef struct hr_prune_options {
+    size_t size;
+    const hr_corpus *corpus;
+    uint32_t keep;    /* experts in each layer */
+    const char *rank; /* "contribution" (the default), "frequency" or "chance" */
+    uint64_t seed;    /* of "chance" */
+    bool heal, replace;
+    hr_healing *healing; /* receives the outcome of `heal`, unless NULL */
+    hr_expert_fn *unreached;
+    void *user;
+} hr_prune_options;
+
+/* Writes a GGUF file with the best experts of each layer. */
+HR_API bool hr_prune(const char *model, const char *path, const hr_model_options *model_options,
+                     const hr_prune_options *options, hr_error *err);
 
 #ifdef __cplusplus
 }

@@ -401,7 +401,7 @@ def test_text_is_scored_as_its_ids(headrace, report):
     ids = " ".join(map(str, TOKENIZER.encode(TEXT).ids[:9]))
     expected = report("eval", MOE, "--tokens", "-", stdin=ids)["ppl"]
     shown = headrace("eval", MOE, "-f", "-", "-n", 9, stdin=TEXT).stdout.split()
-    assert shown == ["ids", "9", "ppl", f"{expected:.7g}"]
+    assert shown[:5] == ["ids", "9", "ppl", f"{expected:.7g}", "ppl_se"]
     assert report("eval", MOE, "--tokens", "-", "--prefill", 0, stdin="5")["ppl"] is None
 
 

@@ -7,6 +7,12 @@
 /* Marks a count that was not given, where 0 has a meaning. Such a real number is NaN. */
 #define UNSET UINT32_MAX
 
+/* The values of a flag that may be repeated. */
+typedef struct hr_words {
+    const char *list[16];
+    size_t count;
+} hr_words;
+
 typedef struct hr_settings {
     double start; /* when the program began, by hr_cli_now */
     const char *model, *revision;
@@ -24,9 +30,17 @@ typedef struct hr_settings {
         uint64_t seed;
     } bench;
     struct {
-        const char *tokens, *logits_out, *logits_ref, *reference;
+        const char *tokens, *logits_out, *logits_ref, *dump;
+        hr_words references;
         uint32_t prefill;
     } eval;
+    struct {
+        const char *rank;
+        uint32_t keep;
+        uint64_t seed;
+    } prune;
+    uint32_t chunk;
+    bool heal;
 
     const char *output;
     bool force;
@@ -36,6 +50,7 @@ typedef struct hr_settings {
 
 typedef bool hr_command_fn(const hr_settings *settings, hr_error *err);
 hr_command_fn hr_cli_run, hr_cli_inspect, hr_cli_bench, hr_cli_eval, hr_cli_tokenize, hr_cli_pull;
+hr_command_fn hr_cli_imatrix, hr_cli_prune;
 
 enum { RUN = 1, INSPECT = 2, BENCH = 4, EVAL = 8, TOKENIZE = 16, PULL = 32, CHAT = 1 << 12 };
 

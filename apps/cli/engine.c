@@ -15,13 +15,26 @@ enum {
 };
 
 static bool show_progress(void *user, hr_stage stage, uint64_t done, uint64_t total) {
+    static const struct {
+        const char *label;
+        hr_unit unit;
+    } bars[] = {
+        [HR_STAGE_LOAD] = {"loading", HR_UNIT_BYTES},
+        [HR_STAGE_PROMPT] = {"reading the prompt", HR_UNIT_TOKENS},
+        [HR_STAGE_WRITE] = {"writing", HR_UNIT_BYTES},
+        [HR_STAGE_CORPUS] = {"reading the text", HR_UNIT_TOKENS},
+        [HR_STAGE_FIT] = {"healing", HR_UNIT_LAYERS},
+    };
     hr_engine *engine = user;
-    engine->in_prompt = stage == HR_STAGE_PROMPT && done < total;
-    if (stage == HR_STAGE_LOAD)
-        hr_terminal_progress("loading", HR_UNIT_BYTES, done, total);
-    else
-        hr_terminal_progress("reading the prompt", HR_UNIT_TOKENS, done, total);
+    if (engine) engine->in_prompt = stage == HR_STAGE_PROMPT && done < total;
+    hr_terminal_progress(bars[stage].label, bars[stage].unit, done, total);
     return true;
+}
+
+hr_model_options hr_engine_options(const hr_settings *settings) {
+    hr_model_options options = settings->options;
+    options.progress = show_progress;
+    return options;
 }
 
 bool hr_engine_open(hr_engine *engine, const char *name, const hr_settings *settings,
@@ -29,8 +42,7 @@ bool hr_engine_open(hr_engine *engine, const char *name, const hr_settings *sett
     *engine = (hr_engine){.info = HR_INIT(hr_model_info)};
     char *path = hr_hub_locate(name, settings->revision, err);
     if (!path) return false;
-    hr_model_options options = settings->options;
-    options.progress = show_progress;
+    hr_model_options options = hr_engine_options(settings);
     options.progress_user = engine;
     engine->model = hr_model_open(path, &options, err);
     free(path);

@@ -1,13 +1,14 @@
-/* headrace eval: teacher-forced perplexity, and the distance from reference logits.
+/* headrace eval: teacher-forced perplexity, and the distance from references.
  *
- * Logits pass through one row at a time: all of them together would dwarf the memory budget. */
+ * Logits pass through one row at a time: all of them together would dwarf the memory budget. The
+ * model's go to a scratch file, and then each reference takes its turn with the whole budget. */
+#include "corpus.h"
+#include "dump.h"
 #include "input.h"
 #include "npy.h"
-#include "report.h"
 #include "terminal.h"
 
 #include <inttypes.h>
-#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -18,17 +19,19 @@ typedef struct evaluation {
     hr_engine engine;
     hr_session *session;
     hr_token *ids;
-    size_t count, vocabulary;
-    hr_npy out, reference;
+    size_t count, chunk, vocabulary;
+    hr_npy out, saved; /* --logits-out and --logits-ref */
+    hr_npy scratch;
+    hr_dump *dump;
 
     bool (*take_row)(struct evaluation *e, size_t index, const float *logits, hr_error *err);
+    size_t first;     /* id of the chunk under way */
     hr_work *work;    /* of the passes under way */
-    hr_error row_err; /* why take_row stopped them */
+    hr_error row_err; /* why a callback stopped them */
 
-    float *reference_row;
-    double *divergences; /* KL(reference || model) in nats, by row */
-    double surprise;     /* the sum of -log p(next id) */
-    size_t agreements;   /* rows with the same likeliest token */
+    float *row; /* from a file */
+    hr_tally *tally;
+    json_t *report, *comparisons;
 } evaluation;
 
 /* ---- Ids ----------------------------------------------------------------------------------- */
@@ -55,16 +58,16 @@ static bool parse_ids(evaluation *e, const char *text, hr_error *err) {
 }
 
 static bool encode_ids(evaluation *e, const char *text, hr_error *err) {
-    const hr_tokenizer *tokenizer = hr_model_tokenizer(e->engine.model, err);
-    hr_ids all;
-    if (!tokenizer || !hr_engine_admit_text(&e->engine, text, err) ||
-        !hr_encode(tokenizer, text, strlen(text), HR_ENCODE_BOS, &all.tokens, &all.count, err))
-        return false;
-    e->count = all.count < e->settings->max_tokens ? all.count : e->settings->max_tokens;
+    hr_token *tokens = NULL, *opening = NULL;
+    size_t opens = 0;
+    bool ok = hr_cli_encode_text(&e->engine, e->settings, text, &tokens, &e->count, err) &&
+              hr_cli_encode_text(&e->engine, e->settings, "", &opening, &opens, err);
     e->ids = hr_cli_alloc(e->count, sizeof *e->ids);
-    if (e->count) memcpy(e->ids, all.tokens, e->count * sizeof *e->ids);
-    hr_free(all.tokens);
-    return true;
+    for (size_t i = 0; ok && i < e->count; i++)
+        e->ids[i] = opens && i % e->chunk == 0 ? *opening : tokens[i];
+    hr_free(opening);
+    hr_free(tokens);
+    return ok;
 }
 
 static bool open_input(evaluation *e, hr_error *err) {
@@ -80,48 +83,48 @@ static bool open_input(evaluation *e, hr_error *err) {
 
 /* ---- Scores -------------------------------------------------------------------------------- */
 
-typedef struct softmax {
-    size_t best;
-    double log_total; /* log p(i) = logit i - log_total */
-} softmax;
-
-static softmax normalise(const float *logits, size_t count) {
-    size_t best = 0;
-    for (size_t i = 1; i < count; i++)
-        if (logits[i] > logits[best]) best = i;
-    double top = logits[best], total = 0;
-    for (size_t i = 0; i < count; i++)
-        total += exp(logits[i] - top);
-    return (softmax){best, top + log(total)};
+static hr_token next_id(const evaluation *e, size_t index) {
+    return ++index < e->count && index % e->chunk ? e->ids[index] : HR_NO_TOKEN;
 }
 
-static bool compare_row(evaluation *e, size_t index, const float *logits, softmax ours,
-                        hr_error *err) {
-    if (!hr_npy_read(&e->reference, e->reference_row, err)) return false;
-    softmax theirs = normalise(e->reference_row, e->vocabulary);
-    if (!isfinite(theirs.log_total))
-        return fail(err, "%s: row %zu holds NaN or infinity; compute it again", e->reference.path,
-                    index);
-    double divergence = 0;
-    for (size_t i = 0; i < e->vocabulary; i++) {
-        double log_p = e->reference_row[i] - theirs.log_total, p = exp(log_p);
-        if (p > 0) divergence += p * (log_p - (logits[i] - ours.log_total));
-    }
-    e->divergences[index] = fmax(divergence, 0); /* rounding can leave it just below */
-    e->agreements += ours.best == theirs.best;
-    return true;
+/* The engine refuses NaN in its own logits, so only a file's can have it. */
+static bool tally_saved_row(evaluation *e, size_t index, const float *logits, hr_error *err) {
+    hr_error why;
+    return hr_npy_read(&e->saved, e->row, err) &&
+           (hr_tally_add(e->tally, logits, e->row, next_id(e, index), &why) ||
+            fail(err, "%s: %s", e->saved.path, why.message));
 }
 
-static bool score_row(evaluation *e, size_t index, const float *logits, hr_error *err) {
-    softmax ours = normalise(logits, e->vocabulary);
-    if (index + 1 < e->count) e->surprise += ours.log_total - logits[e->ids[index + 1]];
-    return (!e->reference.file || compare_row(e, index, logits, ours, err)) &&
-           (!e->out.file || hr_npy_write(&e->out, logits, err));
+static bool take_model_row(evaluation *e, size_t index, const float *logits, hr_error *err) {
+    if (e->out.file && !hr_npy_write(&e->out, logits, err)) return false;
+    if (e->scratch.file) return hr_npy_write(&e->scratch, logits, err);
+    if (e->saved.file) return tally_saved_row(e, index, logits, err);
+    return hr_tally_add(e->tally, logits, NULL, next_id(e, index), err);
 }
 
-static bool save_reference_row(evaluation *e, size_t index, const float *logits, hr_error *err) {
-    (void)index;
-    return hr_npy_write(&e->reference, logits, err);
+static bool take_reference_row(evaluation *e, size_t index, const float *logits, hr_error *err) {
+    return hr_npy_read(&e->scratch, e->row, err) &&
+           hr_tally_add(e->tally, e->row, logits, next_id(e, index), err);
+}
+
+static json_t *describe_scores(const evaluation *e, bool compared) {
+    hr_scores s = HR_INIT(hr_scores);
+    hr_tally_get(e->tally, &s);
+    json_t *scores = hr_cli_need(json_object());
+    hr_report_count(scores, "ids", s.rows);
+    hr_report_real(scores, "ppl", s.perplexity);
+    hr_report_real(scores, "ppl_se", s.perplexity_error);
+    if (!compared) return scores;
+    hr_report_real(scores, "ref_ppl", s.reference_perplexity);
+    hr_report_real(scores, "ref_ppl_se", s.reference_perplexity_error);
+    hr_report_real(scores, "kl_mean", s.kl_mean);
+    hr_report_real(scores, "kl_mean_se", s.kl_error);
+    hr_report_real(scores, "kl_median", s.kl_median);
+    hr_report_real(scores, "kl_p90", s.kl_p90);
+    hr_report_real(scores, "kl_p99", s.kl_p99);
+    hr_report_real(scores, "kl_max", s.kl_max);
+    hr_report_real(scores, "top1", s.top1);
+    return scores;
 }
 
 /* ---- Passes -------------------------------------------------------------------------------- */
@@ -129,122 +132,152 @@ static bool save_reference_row(evaluation *e, size_t index, const float *logits,
 static bool receive_row(void *user, size_t index, const float *logits) {
     evaluation *e = user;
     double start = hr_cli_now();
+    index += e->first;
     bool ok = e->take_row(e, index, logits, &e->row_err);
     if (!e->engine.in_prompt) hr_terminal_progress("scoring", HR_UNIT_TOKENS, index + 1, e->count);
     e->work->seconds -= hr_cli_now() - start;
     return ok;
 }
 
+static size_t smaller(size_t a, size_t b) {
+    return a < b ? a : b;
+}
+
 static bool prefill(evaluation *e, size_t count, hr_error *err) {
     if (!count) return true;
     e->work = &e->engine.prefill;
     hr_engine_begin(&e->engine, e->work);
-    bool ok = hr_session_score(e->session, e->ids, count, receive_row, e, err);
+    bool ok = hr_session_score(e->session, e->ids + e->first, count, receive_row, e, err);
     hr_engine_end(&e->engine, e->work, count);
     return ok;
 }
 
-static bool decode(evaluation *e, size_t first, hr_error *err) {
+static bool decode(evaluation *e, size_t from, size_t to, hr_error *err) {
     bool ok = true;
     e->work = &e->engine.decode;
     hr_engine_begin(&e->engine, e->work);
-    for (size_t i = first; ok && i < e->count; i++)
-        ok = hr_session_feed(e->session, &e->ids[i], 1, err) &&
+    for (size_t i = from; ok && i < to; i++)
+        ok = hr_session_feed(e->session, &e->ids[e->first + i], 1, err) &&
              receive_row(e, i, hr_session_logits(e->session));
-    hr_engine_end(&e->engine, e->work, e->count - first);
+    hr_engine_end(&e->engine, e->work, to - from);
     return ok;
 }
 
 /* Runs all ids through the open model, and hands each row of logits to take_row. */
 static bool run_model(evaluation *e, hr_error *err) {
-    if (!hr_engine_load(&e->engine, "the input (which -n N cuts)", e->count, err)) return false;
-    e->session = hr_session_create(e->engine.model, err);
-    if (!e->session) return false;
-    size_t first = e->settings->eval.prefill < e->count ? e->settings->eval.prefill : e->count;
-    if (prefill(e, first, err) && decode(e, first, err)) return true;
+    const char *what =
+        e->chunk < e->count ? "a chunk" : "the input (which -n N cuts, and --chunk N divides)";
+    hr_tally_destroy(e->tally);
+    bool ok = (e->tally = hr_tally_create((uint32_t)e->vocabulary, err)) &&
+              hr_engine_load(&e->engine, what, smaller(e->chunk, e->count), err) &&
+              (e->session = hr_session_create(e->engine.model, err));
+    for (e->first = 0; ok && e->first < e->count; e->first += e->chunk) {
+        size_t length = smaller(e->chunk, e->count - e->first);
+        size_t prefilled = smaller(e->settings->eval.prefill, length);
+        hr_session_rewind(e->session, 0);
+        ok = prefill(e, prefilled, err) && decode(e, prefilled, length, err);
+    }
     if (e->row_err.status != HR_OK) *err = e->row_err;
-    return false;
+    return ok;
 }
 
 static void close_model(evaluation *e) {
-    if (e->session) hr_session_destroy(e->session);
+    hr_dump_close(e->dump);
+    hr_session_destroy(e->session);
+    e->dump = NULL;
     e->session = NULL;
     hr_engine_close(&e->engine);
 }
 
-/* The two models take turns, so that each has the whole budget. */
-static bool run_reference(evaluation *e, hr_error *err) {
-    const hr_settings *settings = e->settings;
+static bool open_model(evaluation *e, const char *name, hr_error *err) {
     close_model(e);
-    if (!hr_engine_open(&e->engine, settings->eval.reference, settings, err)) return false;
-    if (e->engine.info.vocabulary != e->vocabulary)
-        return fail(
-            err, "%s has %" PRIu32 " tokens and %s has %zu; compare models of one vocabulary",
-            settings->eval.reference, e->engine.info.vocabulary, settings->model, e->vocabulary);
-    e->take_row = save_reference_row;
-    if (!hr_npy_create_scratch(&e->reference, e->vocabulary, err) || !run_model(e, err) ||
-        !hr_npy_rewind(&e->reference, err))
+    if (!hr_engine_open(&e->engine, name, e->settings, err)) return false;
+    return e->engine.info.vocabulary == e->vocabulary ||
+           fail(err, "%s has %" PRIu32 " tokens and %s has %zu; compare models of one vocabulary",
+                name, e->engine.info.vocabulary, e->settings->model, e->vocabulary);
+}
+
+/* Finds a wrong reference before the long work. */
+static bool prepare_references(evaluation *e, hr_error *err) {
+    const hr_words *references = &e->settings->eval.references;
+    for (size_t i = 0; i < references->count; i++)
+        if (!open_model(e, references->list[i], err)) return false;
+    return !references->count || (open_model(e, e->settings->model, err) &&
+                                  hr_npy_create_scratch(&e->scratch, e->vocabulary, err));
+}
+
+static bool run_reference(evaluation *e, const char *name, hr_error *err) {
+    e->take_row = take_reference_row;
+    if (!hr_npy_rewind(&e->scratch, err) || !open_model(e, name, err) || !run_model(e, err))
         return false;
-    close_model(e);
-    return hr_engine_open(&e->engine, settings->model, settings, err);
+    json_t *scores = describe_scores(e, true);
+    hr_report_text(scores, "reference", name);
+    hr_report_append(e->comparisons, scores);
+    hr_stats stats = HR_INIT(hr_stats);
+    hr_model_get_stats(e->engine.model, &stats);
+    hr_report_count(e->report, "peak_rss_bytes", stats.peak_rss_bytes);
+    return true;
 }
 
 static bool evaluate(evaluation *e, hr_error *err) {
+    const hr_words *references = &e->settings->eval.references;
     const char *out = e->settings->eval.logits_out, *saved = e->settings->eval.logits_ref;
-    if (saved && !hr_npy_open(&e->reference, saved, e->count, e->vocabulary, err)) return false;
-    if (out && !hr_npy_create(&e->out, out, e->count, e->vocabulary, err)) return false;
-    if (e->settings->eval.reference && !run_reference(e, err)) return false;
-    e->reference_row = hr_cli_alloc(e->vocabulary, sizeof *e->reference_row);
-    e->divergences = hr_cli_alloc(e->count, sizeof *e->divergences);
-    e->take_row = score_row;
-    return run_model(e, err) && (!out || hr_npy_finish(&e->out, err));
+    const char *dump = e->settings->eval.dump;
+    e->row = hr_cli_alloc(e->vocabulary, sizeof *e->row);
+    e->take_row = take_model_row;
+    if ((saved && !hr_npy_open(&e->saved, saved, e->count, e->vocabulary, err)) ||
+        (out && !hr_npy_create(&e->out, out, e->count, e->vocabulary, err)) ||
+        !prepare_references(e, err) ||
+        (dump && !(e->dump = hr_dump_start(dump, &e->engine, e->count, &e->row_err, err))) ||
+        !run_model(e, err) || (dump && !hr_dump_finish(e->dump, err)))
+        return false;
+    e->report = hr_report_work(&e->engine);
+    if (!references->count) hr_report_append(e->comparisons, describe_scores(e, saved));
+    for (size_t i = 0; i < references->count; i++)
+        if (!run_reference(e, references->list[i], err)) return false;
+    return !out || hr_npy_finish(&e->out, err);
 }
 
 /* ---- The command --------------------------------------------------------------------------- */
 
-static json_t *describe_scores(evaluation *e) {
-    json_t *scores = hr_cli_need(json_object());
-    double rows = (double)e->count, sum = 0;
-    hr_report_count(scores, "ids", e->count);
-    hr_report_real(scores, "ppl", e->count > 1 ? exp(e->surprise / (rows - 1)) : NAN);
-    if (!e->reference.file) return scores;
-    for (size_t i = 0; i < e->count; i++)
-        sum += e->divergences[i];
-    hr_report_real(scores, "kl_mean", sum / rows);
-    hr_report_real(scores, "kl_median", hr_cli_quantile(e->divergences, e->count, 0.5));
-    hr_report_real(scores, "kl_p90", hr_cli_quantile(e->divergences, e->count, 0.9));
-    hr_report_real(scores, "kl_max", e->divergences[e->count - 1]);
-    hr_report_real(scores, "top1", (double)e->agreements / rows);
-    return scores;
+static void print_scores(json_t *scores, const char *reference) {
+    if (reference) printf("%-10s %s\n", "reference", reference);
+    for (void *at = json_object_iter(scores); at; at = json_object_iter_next(scores, at))
+        if (json_is_number(json_object_iter_value(at)))
+            printf("%-10s %.7g\n", json_object_iter_key(at),
+                   json_number_value(json_object_iter_value(at)));
 }
 
 static bool report_scores(evaluation *e, hr_error *err) {
-    json_t *report = hr_report_work(&e->engine), *scores = describe_scores(e);
-    for (void *at = json_object_iter(scores); at; at = json_object_iter_next(scores, at)) {
-        json_t *value = json_object_iter_value(at);
-        hr_report_set(report, json_object_iter_key(at), json_incref(value));
-        if (!e->settings->json && json_is_number(value))
-            printf("%-10s %.7g\n", json_object_iter_key(at), json_number_value(value));
+    const hr_settings *settings = e->settings;
+    for (size_t i = 0; !settings->json && i < json_array_size(e->comparisons); i++) {
+        if (i) putchar('\n');
+        print_scores(json_array_get(e->comparisons, i), settings->eval.references.list[i]);
     }
-    if (e->settings->stats) hr_report_print_stats(report);
-    bool ok = !e->settings->json || hr_report_print_json(report, err);
-    json_decref(scores);
-    json_decref(report);
-    return ok;
+    if (json_object_update(e->report, json_array_get(e->comparisons, 0)) != 0) hr_cli_need(NULL);
+    if (settings->eval.references.count)
+        hr_report_set(e->report, "references", json_incref(e->comparisons));
+    if (settings->stats) hr_report_print_stats(e->report);
+    return !settings->json || hr_report_print_json(e->report, err);
 }
 
 bool hr_cli_eval(const hr_settings *settings, hr_error *err) {
     if (!settings->eval.tokens == !settings->file)
         return fail_usage(err, "give either --tokens FILE with ids or -f FILE with text");
-    if (settings->eval.logits_ref && settings->eval.reference)
+    if (settings->eval.logits_ref && settings->eval.references.count)
         return fail_usage(err, "give --logits-ref or --reference, not both");
-    evaluation e = {.settings = settings};
+    evaluation e = {.settings = settings,
+                    .chunk = settings->chunk ? settings->chunk : UNSET,
+                    .comparisons = hr_cli_need(json_array())};
     bool ok = open_input(&e, err) && evaluate(&e, err) && report_scores(&e, err);
     close_model(&e);
     hr_npy_close(&e.out);
-    hr_npy_close(&e.reference);
-    free(e.reference_row);
-    free(e.divergences);
+    hr_npy_close(&e.saved);
+    hr_npy_close(&e.scratch);
+    hr_tally_destroy(e.tally);
+    json_decref(e.comparisons);
+    json_decref(e.report);
+    free(e.row);
     free(e.ids);
     return ok;
 }

@@ -14,6 +14,7 @@ typedef enum value_kind {
     HEADING,  /* no flag: starts a part of the help */
     SWITCH,   /* bool */
     TEXT,     /* const char * */
+    WORDS,    /* hr_words */
     CHOICE,   /* const char *, one of the words in the value's name */
     NUMBER,   /* uint32_t */
     POSITIVE, /* uint32_t */
@@ -39,6 +40,8 @@ enum {
     STREAMING = ENGINE & ~WRITING,
     ALL = ENGINE | TOKENIZE | PULL
 };
+
+enum { CALIBRATING = IMATRIX | PRUNE | QUANTIZE | SHRINK };
 
 #define AT(field) offsetof(hr_settings, field)
 #define PART(title)                                                                                \
@@ -101,7 +104,19 @@ static const flag flags[] = {
     {"--logits-out", 0, TEXT, "F.npy", AT(eval.logits_out), EVAL,
      "save the logits: float32, [ids, vocabulary]"},
     {"--logits-ref", 0, TEXT, "F.npy", AT(eval.logits_ref), EVAL, "compare with saved logits"},
-    {"--reference", 0, TEXT, "MODEL", AT(eval.reference), EVAL, "compare with another model"},
+    {"--reference", 0, WORDS, "MODEL", AT(eval.references), EVAL,
+     "compare with another model; may be repeated"},
+    {"--chunk", 0, POSITIVE, "N", AT(chunk), EVAL, "start afresh every N ids (default: never)"},
+    {"--dump", 0, TEXT, "FOLDER", AT(eval.dump), EVAL, "save what the experts saw and gave, as .npy"},
+
+    PART("Calibration"),
+    {"--file", 'f', TEXT, "FILE", AT(file), CALIBRATING, "the text to calibrate on, or - for stdin"},
+    {"--max-tokens", 'n', POSITIVE, "N", AT(max_tokens), CALIBRATING, "use only its first N tokens"},
+    {"--chunk", 0, POSITIVE, "N", AT(chunk), CALIBRATING, "tokens that are read together (default 512)"},
+    {"--keep", 0, POSITIVE, "N", AT(prune.keep), PRUNE, "experts to keep in each layer"},
+    {"--rank", 0, TEXT, "NAME", AT(prune.rank), PRUNE, "by contribution (default), frequency or chance"},
+    {"--seed", 0, SEED, "N", AT(prune.seed), PRUNE, "seed of --rank chance (default 0)"},
+    {"--heal", 0, SWITCH, "", AT(heal), PRUNE | QUANTIZE, "fit the shared expert to what was lost"},
 
     PART("Output"),
     {"--output", 'o', TEXT, "FILE", AT(output), WRITING, "the file to write"},
@@ -238,6 +253,12 @@ static bool is_choice(const char *text, const char *choices) {
     return false;
 }
 
+static bool add_word(const char *text, hr_words *words) {
+    if (words->count == COUNT(words->list)) return false;
+    words->list[words->count++] = text;
+    return true;
+}
+
 /* Stores the value. Returns NULL, or what the text should have been. */
 static const char *store(const flag *row, const char *text, void *field) {
     switch (row->kind) {
@@ -245,6 +266,7 @@ static const char *store(const flag *row, const char *text, void *field) {
     case POSITIVE: return parse_count(text, 1, field) ? NULL : "a whole number from 1 to 2^31 - 1";
     case SEED:
         return parse_whole(text, 0, INT64_MAX, field) ? NULL : "a whole number from 0 to 2^63 - 1";
+    case WORDS: return add_word(text, field) ? NULL : "at most 16 values";
     case REAL: return parse_real(text, field) ? NULL : "a number such as 0.8";
     case SIZE: return parse_size(text, field) ? NULL : "a size such as 512M, 6G or 6.5GiB";
     default:

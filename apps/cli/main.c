@@ -18,6 +18,8 @@ static const hr_command commands[] = {
      "Time the prefill of random token ids, then greedy decode"},
     {"eval", EVAL, hr_cli_eval, "MODEL", "(--tokens FILE | -f FILE) [flags]",
      "Measure perplexity, and the distance from a reference"},
+    {"imatrix", IMATRIX, hr_cli_imatrix, "MODEL", "-f TEXT -o FILE [flags]",
+     "Collect an importance matrix, as GGUF or, in FILE.dat, the old form"},
     {"tokenize", TOKENIZE, hr_cli_tokenize, "MODEL", "[-p TEXT | -f FILE] [flags]",
      "Print the token ids of a text"},
     {"pull", PULL, hr_cli_pull, "ORG/REPO[:FILE]", "[flags]",

@@ -69,7 +69,8 @@ bool hr_npy_open(hr_npy *npy, const char *path, size_t rows, size_t columns, hr_
     return true;
 }
 
-bool hr_npy_create(hr_npy *npy, const char *path, size_t rows, size_t columns, hr_error *err) {
+bool hr_npy_create_shaped(hr_npy *npy, const char *path, const char *type, const char *shape,
+                          size_t columns, hr_error *err) {
     *npy = (hr_npy){.path = hr_cli_need(strdup(path)), .columns = columns};
     struct stat status;
     bool special = stat(path, &status) == 0 && !S_ISREG(status.st_mode); /* a pipe or a device */
@@ -78,12 +79,24 @@ bool hr_npy_create(hr_npy *npy, const char *path, size_t rows, size_t columns, h
     npy->file = special ? fopen(path, "wbe") : fopen(npy->unfinished, "wbxe");
     if (!npy->file) return fail_errno(err, "create", path);
     char header[WRITTEN_HEADER];
-    snprintf(header, sizeof header,
-             "{'descr': '<f4', 'fortran_order': False, 'shape': (%zu, %zu), }", rows, columns);
+    snprintf(header, sizeof header, "{'descr': '%s', 'fortran_order': False, 'shape': (%s), }",
+             type, shape);
     if (fprintf(npy->file, MAGIC "%c%c%c%c%-*s\n", 1, 0, WRITTEN_HEADER, 0, WRITTEN_HEADER - 1,
                 header) < 0)
         return fail_errno(err, "write", path);
     return true;
+}
+
+bool hr_npy_create(hr_npy *npy, const char *path, size_t rows, size_t columns, hr_error *err) {
+    char shape[48];
+    snprintf(shape, sizeof shape, "%zu, %zu", rows, columns);
+    return hr_npy_create_shaped(npy, path, "<f4", shape, columns, err);
+}
+
+bool hr_npy_seek(hr_npy *npy, size_t row, hr_error *err) {
+    off_t at = (off_t)(MAGIC_SIZE + 4 + WRITTEN_HEADER + row * npy->columns * sizeof(float));
+    return ftello(npy->file) == at || fseeko(npy->file, at, SEEK_SET) == 0 ||
+           fail_errno(err, "write", npy->path);
 }
 
 bool hr_npy_create_scratch(hr_npy *npy, size_t columns, hr_error *err) {
@@ -108,8 +121,8 @@ bool hr_npy_read(hr_npy *npy, float *row, hr_error *err) {
     return ferror(npy->file) ? fail_errno(err, "read", npy->path) : fail_cut(npy, err);
 }
 
-bool hr_npy_write(hr_npy *npy, const float *row, hr_error *err) {
-    return fwrite(row, sizeof *row, npy->columns, npy->file) == npy->columns ||
+bool hr_npy_write(hr_npy *npy, const void *row, hr_error *err) {
+    return fwrite(row, sizeof(float), npy->columns, npy->file) == npy->columns ||
            fail_errno(err, "write", npy->path);
 }
 
@@ -124,7 +137,7 @@ void hr_npy_close(hr_npy *npy) {
     if (npy->file) fclose(npy->file);
     if (npy->unfinished) {
         unlink(npy->unfinished);
-        hr_terminal_remove_on_signal(NULL);
+        hr_terminal_forget_file(npy->unfinished);
     }
     free(npy->unfinished);
     free(npy->path);

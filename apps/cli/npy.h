@@ -17,12 +17,17 @@ typedef struct hr_npy {
 bool hr_npy_open(hr_npy *npy, const char *path, size_t rows, size_t columns, hr_error *err);
 bool hr_npy_create(hr_npy *npy, const char *path, size_t rows, size_t columns, hr_error *err);
 
+/* For any type of four bytes, and a shape such as "2, 3, 4" that ends with `columns`. */
+bool hr_npy_create_shaped(hr_npy *npy, const char *path, const char *type, const char *shape,
+                          size_t columns, hr_error *err);
+bool hr_npy_seek(hr_npy *npy, size_t row, hr_error *err); /* in a created file */
+
 /* Rows with no header and no name, to be written, rewound and read. */
 bool hr_npy_create_scratch(hr_npy *npy, size_t columns, hr_error *err);
 bool hr_npy_rewind(hr_npy *npy, hr_error *err);
 
 bool hr_npy_read(hr_npy *npy, float *row, hr_error *err);
-bool hr_npy_write(hr_npy *npy, const float *row, hr_error *err);
+bool hr_npy_write(hr_npy *npy, const void *row, hr_error *err);
 
 /* Gives a created file its name. Closing without this removes it. */
 bool hr_npy_finish(hr_npy *npy, hr_error *err);

@@ -12,13 +12,13 @@
 #define QUIET_SECONDS 0.5 /* work that ends sooner gets no bar */
 #define REDRAW_SECONDS 0.1
 
-enum { BAR_CELLS = 20, LABEL_COLUMNS = 24 };
+enum { BAR_CELLS = 20, LABEL_COLUMNS = 24, MOST_UNFINISHED = 8 };
 
 static bool stdout_is_terminal, stderr_takes_bars;
 
 /* Shared with the signal handler. */
 static atomic_bool bar_is_shown, line_is_open;
-static _Atomic(const char *) unfinished_file;
+static _Atomic(const char *) unfinished_files[MOST_UNFINISHED];
 
 static struct {
     const char *label; /* NULL between bars */
@@ -33,8 +33,10 @@ static void put_now(int descriptor, const char *text) {
 
 /* Dying of the signal, not exiting, tells a calling shell to stop its loop as well. */
 static void tidy_and_die(int number) {
-    const char *path = unfinished_file;
-    if (path) unlink(path);
+    for (size_t i = 0; i < MOST_UNFINISHED; i++) {
+        const char *path = unfinished_files[i];
+        if (path) unlink(path);
+    }
     if (bar_is_shown) put_now(STDERR_FILENO, ERASE_LINE);
     if (line_is_open && stdout_is_terminal) put_now(STDOUT_FILENO, "\n");
     signal(number, SIG_DFL);
@@ -51,8 +53,19 @@ void hr_terminal_start(void) {
     signal(SIGXFSZ, SIG_IGN); /* the write fails instead, and its error names the file */
 }
 
+static void replace_unfinished(const char *old, const char *new) {
+    for (size_t i = 0; i < MOST_UNFINISHED; i++) {
+        const char *expected = old;
+        if (atomic_compare_exchange_strong(&unfinished_files[i], &expected, new)) return;
+    }
+}
+
 void hr_terminal_remove_on_signal(const char *path) {
-    unfinished_file = path;
+    replace_unfinished(NULL, path);
+}
+
+void hr_terminal_forget_file(const char *path) {
+    replace_unfinished(path, NULL);
 }
 
 /* ---- Untrusted text ------------------------------------------------------------------------ */
@@ -121,7 +134,8 @@ static void describe_pace(char *text, size_t size, hr_unit unit, double rate, do
         snprintf(text, size, "%s/s, %d:%02d left", hr_cli_size(rate).text, seconds / 60,
                  seconds % 60);
     else
-        snprintf(text, size, "%.1f tok/s, %d:%02d left", rate, seconds / 60, seconds % 60);
+        snprintf(text, size, "%.1f %s/s, %d:%02d left", rate,
+                 unit == HR_UNIT_TOKENS ? "tok" : "layers", seconds / 60, seconds % 60);
 }
 
 static void draw_bar(hr_unit unit, uint64_t done, uint64_t total, double seconds) {

@@ -9,8 +9,9 @@
 /* From here on, a signal that ends the program first tidies the terminal's last line. */
 void hr_terminal_start(void);
 
-/* Names the one unfinished file that such a signal must remove; NULL for none. */
+/* Names an unfinished file, of at most 8, that such a signal must remove until it is forgotten. */
 void hr_terminal_remove_on_signal(const char *path);
+void hr_terminal_forget_file(const char *path);
 
 /* Prints one line on stderr, after the program's name, with control characters made harmless. */
 void hr_terminal_note(const char *format, ...) PRINTF(1);
@@ -24,7 +25,7 @@ void hr_terminal_end_line(void);
 /* Flushes stdout. Fails if anything printed so far was lost. */
 bool hr_terminal_flush(hr_error *err);
 
-typedef enum hr_unit { HR_UNIT_BYTES, HR_UNIT_TOKENS } hr_unit;
+typedef enum hr_unit { HR_UNIT_BYTES, HR_UNIT_TOKENS, HR_UNIT_LAYERS } hr_unit;
 
 /* Shows a bar on stderr, if that is a terminal and the work takes long. A new label starts a new
  * bar, and done == total clears it. */

@@ -6,7 +6,8 @@
 #ifndef HR_FORMAT_IMATRIX_H
 #define HR_FORMAT_IMATRIX_H
 
-#include "base/base.h"
+#include "format/source.h"
+#include "io/output.h"
 
 typedef struct hr_imatrix hr_imatrix;
 
@@ -31,5 +32,27 @@ bool hr_imatrix_has(const hr_imatrix *imatrix, const char *name);
 /* Writes items x cols importances: each column's mean square, or 1 for an expert that no input
  * reached and for a weight without an entry. Refuses values that are negative or not finite. */
 bool hr_imatrix_read(const hr_imatrix *imatrix, hr_imatrix_shape weight, float *out, hr_error *err);
+
+/* ---- Writing ------------------------------------------------------------------------------- */
+
+typedef struct hr_imatrix_entry {
+    char name[96];
+    uint32_t items, cols;
+    const float *sums;      /* [items][cols] */
+    const uint64_t *counts; /* [items] */
+} hr_imatrix_entry;
+
+typedef struct hr_imatrix_contents {
+    const hr_imatrix_entry *entries;
+    size_t count;
+    const char *dataset;
+    uint32_t chunks, chunk_size;
+} hr_imatrix_contents;
+
+bool hr_imatrix_write(const hr_imatrix_contents *contents, bool legacy, hr_output *output,
+                      hr_error *err);
+
+/* Whether llama.cpp will look for a layer's "ffn_gate_up_exps", in place of gate and up. */
+bool hr_imatrix_fuses_experts(const hr_source *source, int layer);
 
 #endif

@@ -33,7 +33,8 @@ static void fill_batch(hr_feed *f, uint32_t capacity) {
         f->runs[batch.run_count++] = run;
         for (uint32_t at = run.position; at < run.position + run.rows; at++, batch.rows++) {
             f->tokens[batch.rows] = session->tokens[at];
-            if (wants_logits(f, lane, at)) f->wanted[batch.wanted_count++] = batch.rows;
+            if (f->model->backend->tap || wants_logits(f, lane, at))
+                f->wanted[batch.wanted_count++] = batch.rows;
         }
     }
     f->pass.batch = batch;
@@ -66,7 +67,8 @@ static void deliver(hr_feed *f, uint32_t row, const float *logits) {
         session->has_logits = true;
         if (lane->picking) pick(f, lane);
     }
-    if (f->receive && !f->receive(f->user, position - lane->length_before, logits))
+    if (f->receive && position >= lane->length_before &&
+        !f->receive(f->user, position - lane->length_before, logits))
         hr_set_error(&f->pass.error, HR_ERROR_CANCELLED, "scoring was cancelled");
 }
 
@@ -75,6 +77,19 @@ static bool report_layer(void *user, uint32_t layer) {
     const hr_model *model = f->model;
     uint64_t done = f->done + (uint64_t)f->pass.batch.rows * (layer + 1) / model->geometry->layers;
     return model->progress(model->progress_user, HR_STAGE_PROMPT, done, f->total);
+}
+
+/* A tap wants every row to go through every layer, but not through the head. */
+static bool for_tap_alone(const hr_feed *f, uint32_t first_row, uint32_t rows) {
+    if (!f->model->backend->tap) return false;
+    for (uint32_t i = 0; i < f->pass.batch.run_count; i++) {
+        const hr_run *run = &f->runs[i];
+        uint32_t end = HR_MIN(first_row + rows, run->first_row + run->rows);
+        if (end > HR_MAX(first_row, run->first_row) &&
+            wants_logits(f, f->owners[i], run->position + end - 1 - run->first_row))
+            return false;
+    }
+    return true;
 }
 
 static void run_batch(hr_feed *f) {
@@ -88,6 +103,7 @@ static void run_batch(hr_feed *f) {
     for (uint32_t first = 0; first < hidden.rows; first += HR_HEAD_ROWS) {
         size_t mark = pass->used;
         hr_buffer some = hr_buffer_rows(hidden, first, HR_MIN(hidden.rows - first, HR_HEAD_ROWS));
+        if (for_tap_alone(f, first, some.rows)) continue;
         const float *logits =
             model->backend->fetch(pass, hr_network_head(&model->network, pass, some));
         hr_pass_enter(pass, HR_PHASE_OTHER);

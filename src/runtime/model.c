@@ -9,9 +9,8 @@
 #include "text/tokenizer.h"
 
 /* What the plan leaves for memory that no ledger sees: code that is not yet paged in, the heap and
- * the caller's own buffers; and each thread's stack. */
+ * the caller's own buffers. */
 #define PROCESS_MARGIN (32 * HR_MIB)
-#define THREAD_MARGIN (384 * HR_KIB)
 
 enum { MAX_CONTEXT = 1 << 24, MAX_BATCH = 1 << 15, MAX_SESSIONS = 1024 };
 
@@ -89,7 +88,7 @@ static void measure_needs(hr_model *model, const hr_model_options *o, uint64_t p
     /* Biased routing follows the cache's size, which must then be the same in every run. */
     uint64_t held = o->route_bias > 0 ? hr_steady_resident_bytes() : hr_resident_bytes();
     model->needs = (hr_needs){
-        .process = held + PROCESS_MARGIN + model->threads * THREAD_MARGIN,
+        .process = held + PROCESS_MARGIN + model->threads * HR_THREAD_MARGIN,
         .weights =
             hr_loan_bytes(model->store.weights.bytes) + hr_row_cache_bytes(model->store.ngrams),
         .tables = hr_loan_bytes(model->store.tables.bytes),

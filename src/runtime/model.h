@@ -7,6 +7,9 @@
 #include "runtime/saved.h"
 #include "runtime/streaming.h"
 
+/* What the plan leaves for each thread's stack. */
+#define HR_THREAD_MARGIN (384 * HR_KIB)
+
 /* The head runs on this many rows at a time, since each row of logits can take a megabyte. */
 enum { HR_HEAD_ROWS = 16 };
 

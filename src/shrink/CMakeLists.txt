@@ -1,1 +1,4 @@
-hr_room(shrink SOURCES rewrite.c USES hr_runtime)
+hr_room(shrink
+  SOURCES rewrite.c
+          baseline.c calibrate.c corpus.c importance.c ridge.c shadow.c tally.c watch.c
+  USES hr_runtime)

@@ -5,7 +5,6 @@
 #include "text/unicode.h"
 
 enum {
-    HR_NO_TOKEN = -1,
     HR_MAX_TOKENS = 1 << 22,
     HR_MAX_MERGES = 1 << 23,
     HR_MAX_TOKEN_BYTES = 4096,

@@ -153,6 +153,9 @@ static void tap_layer(hr_pass *pass, const layer_job *job) {
     const hr_tap *tap = job->cpu->backend.tap;
     const hr_experts *op = job->op;
     uint32_t rows = op->out.rows, width = op->out.width, pairs = rows * op->routes.ids.width;
+    for (size_t pair = 0; op->gains && pair < pairs; pair++) /* the sums are done with them */
+        hr_row(op->routes.weights, 0)[pair] *=
+            hr_floats(op->gains)[hr_route_ids(op->routes, 0)[pair]];
     hr_tapped_experts seen = {.layer = op->layer,
                               .routes = op->routes.ids.width,
                               .input = hr_operand_rows(job->tapped, 0, rows, op->input.rows.width),
