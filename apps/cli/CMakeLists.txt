@@ -1,9 +1,10 @@
-pkg_check_modules(cli_packages REQUIRED IMPORTED_TARGET jansson libcurl libcrypto)
+pkg_check_modules(cli_packages REQUIRED IMPORTED_TARGET jansson libedit libcurl libcrypto)
 
 # Compiled apart from the link, so that no room's headers are within reach: only headrace.h.
 add_library(headrace_commands OBJECT
             main.c flags.c support.c terminal.c input.c engine.c report.c npy.c
             run.c inspect.c bench.c eval.c dump.c corpus.c prune.c tokenize.c pull.c
+            chat/chat.c chat/editor.c chat/transcript.c chat/turn.c
             hub/hub.c hub/choose.c hub/download.c hub/remote.c hub/cache.c hub/http.c)
 target_include_directories(headrace_commands PRIVATE . ${PROJECT_SOURCE_DIR}/include)
 target_link_libraries(headrace_commands PUBLIC PkgConfig::cli_packages m)

@@ -26,9 +26,13 @@ static bool show_progress(void *user, hr_stage stage, uint64_t done, uint64_t to
         [HR_STAGE_FIT] = {"healing", HR_UNIT_LAYERS},
     };
     hr_engine *engine = user;
+    if (engine && engine->prompt_total) {
+        done += engine->prompt_done;
+        total = engine->prompt_total;
+    }
     if (engine) engine->in_prompt = stage == HR_STAGE_PROMPT && done < total;
     hr_terminal_progress(bars[stage].label, bars[stage].unit, done, total);
-    return true;
+    return !hr_terminal_interrupted();
 }
 
 hr_model_options hr_engine_options(const hr_settings *settings) {

@@ -15,7 +15,8 @@ typedef struct hr_work {
 typedef struct hr_engine {
     hr_model *model;
     hr_model_info info;
-    bool in_prompt; /* and so the progress bar is taken */
+    bool in_prompt;                     /* and so the progress bar is taken */
+    uint64_t prompt_done, prompt_total; /* tokens, while a prompt is fed in several calls */
     hr_work prefill, decode;
     double load_seconds, sampling_seconds;
     uint64_t samples;

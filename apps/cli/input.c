@@ -53,7 +53,7 @@ static bool convert_to_utf8(text_buffer *text, const char *name, hr_error *err) 
     return ok || fail(err, "%s is cut or broken %s; save it as UTF-8", name, encoding);
 }
 
-static bool check_utf8(const char *text, size_t length, const char *name, hr_error *err) {
+bool hr_cli_check_utf8(const char *text, size_t length, const char *name, hr_error *err) {
     for (size_t at = 0, line = 1; at < length;) {
         int size = hr_cli_character(text + at, length - at);
         if (size <= 0 || !text[at])
@@ -85,7 +85,7 @@ char *hr_cli_read_text(const char *path, hr_error *err) {
         hr_terminal_note("type the text, then Ctrl-D on a line of its own");
     text_buffer text = {hr_cli_alloc(1, 1), 0};
     bool ok = read_all(file, name, &text, err) && convert_to_utf8(&text, name, err) &&
-              check_utf8(text.bytes, text.length, name, err);
+              hr_cli_check_utf8(text.bytes, text.length, name, err);
     if (!standard) fclose(file);
     if (!ok) {
         free(text.bytes);
@@ -95,7 +95,7 @@ char *hr_cli_read_text(const char *path, hr_error *err) {
     return text.bytes;
 }
 
-static bool check_flags(const hr_settings *settings, bool templated, hr_error *err) {
+bool hr_cli_check_prompt_flags(const hr_settings *settings, bool templated, hr_error *err) {
     const char *prompt = settings->prompt, *system = settings->system;
     if (prompt && settings->file) return fail_usage(err, "give -p or -f, not both");
     if (settings->think && settings->no_think)
@@ -103,25 +103,31 @@ static bool check_flags(const hr_settings *settings, bool templated, hr_error *e
     if (!templated && (system || settings->think || settings->no_think))
         return fail_usage(err, "--system, --think and --no-think need the chat template; %s",
                           settings->raw ? "leave out --raw" : "add --chat");
-    return (!prompt || check_utf8(prompt, strlen(prompt), "the prompt", err)) &&
-           (!system || check_utf8(system, strlen(system), "the system message", err));
+    return (!prompt || hr_cli_check_utf8(prompt, strlen(prompt), "the prompt", err)) &&
+           (!system || hr_cli_check_utf8(system, strlen(system), "the system message", err));
 }
 
 char *hr_cli_read_prompt(const hr_settings *settings, bool templated, hr_error *err) {
-    if (!check_flags(settings, templated, err)) return NULL;
+    if (!hr_cli_check_prompt_flags(settings, templated, err)) return NULL;
     if (settings->prompt) return hr_cli_need(strdup(settings->prompt));
     return hr_cli_read_text(settings->file ? settings->file : "-", err);
 }
 
+hr_chat *hr_cli_create_chat(const hr_settings *settings, hr_error *err) {
+    hr_chat *chat = hr_chat_create(err);
+    const char *thinking = settings->think ? "true" : settings->no_think ? "false" : NULL;
+    if (!chat || !thinking || hr_chat_set(chat, "enable_thinking", thinking, err)) return chat;
+    hr_chat_destroy(chat);
+    return NULL;
+}
+
 bool hr_cli_encode_chat(const hr_settings *settings, const hr_tokenizer *tokenizer,
                         const char *text, hr_ids *ids, hr_error *err) {
-    hr_chat *chat = hr_chat_create(err);
+    hr_chat *chat = hr_cli_create_chat(settings, err);
     if (!chat) return false;
     const char *system = settings->system;
-    const char *thinking = settings->think ? "true" : settings->no_think ? "false" : NULL;
     bool ok = (!system || hr_chat_add(chat, "system", system, strlen(system), err)) &&
               hr_chat_add(chat, "user", text, strlen(text), err) &&
-              (!thinking || hr_chat_set(chat, "enable_thinking", thinking, err)) &&
               hr_chat_encode(chat, tokenizer, &ids->tokens, &ids->count, err);
     hr_chat_destroy(chat);
     return ok;

@@ -17,7 +17,7 @@ enum { BAR_CELLS = 20, LABEL_COLUMNS = 24, MOST_UNFINISHED = 8 };
 static bool stdout_is_terminal, stderr_takes_bars;
 
 /* Shared with the signal handler. */
-static atomic_bool bar_is_shown, line_is_open;
+static atomic_bool bar_is_shown, line_is_open, interrupted;
 static _Atomic(const char *) unfinished_files[MOST_UNFINISHED];
 
 static struct {
@@ -51,6 +51,24 @@ void hr_terminal_start(void) {
     for (size_t i = 0; i < COUNT(endings); i++)
         if (signal(endings[i], tidy_and_die) == SIG_IGN) signal(endings[i], SIG_IGN); /* nohup */
     signal(SIGXFSZ, SIG_IGN); /* the write fails instead, and its error names the file */
+}
+
+static void note_interrupt(int number) {
+    (void)number;
+    interrupted = true;
+}
+
+void hr_terminal_catch_interrupts(void) {
+    sigaction(SIGINT, &(struct sigaction){.sa_handler = note_interrupt, .sa_flags = SA_RESTART},
+              NULL);
+}
+
+bool hr_terminal_interrupted(void) {
+    return interrupted;
+}
+
+void hr_terminal_forget_interrupt(void) {
+    interrupted = false;
 }
 
 static void replace_unfinished(const char *old, const char *new) {
@@ -107,6 +125,14 @@ bool hr_terminal_write(const char *text, size_t length, hr_error *err) {
         fwrite(text, 1, length, stdout);
     line_is_open = text[length - 1] != '\n';
     return hr_terminal_flush(err);
+}
+
+void hr_terminal_aside(const char *text, size_t length) {
+    bool dims = stderr_takes_bars && !hr_cli_variable("NO_COLOR");
+    if (dims) fputs("\033[2m", stderr);
+    put_harmless(stderr, text, length, "\n\t");
+    if (dims) fputs("\033[22m", stderr);
+    fflush(stderr);
 }
 
 void hr_terminal_end_line(void) {

@@ -1,6 +1,6 @@
 /* What reaches the user's eyes: notes, progress bars and untrusted text; and Ctrl-C.
  *
- * The terminal's modes and its cursor are never changed, so even SIGKILL leaves it usable. */
+ * Nothing here changes the terminal's modes or its cursor, so even SIGKILL leaves it usable. */
 #ifndef HR_CLI_TERMINAL_H
 #define HR_CLI_TERMINAL_H
 
@@ -8,6 +8,11 @@
 
 /* From here on, a signal that ends the program first tidies the terminal's last line. */
 void hr_terminal_start(void);
+
+/* From here on, Ctrl-C only raises a flag. */
+void hr_terminal_catch_interrupts(void);
+bool hr_terminal_interrupted(void);
+void hr_terminal_forget_interrupt(void);
 
 /* Names an unfinished file, of at most 8, that such a signal must remove until it is forgotten. */
 void hr_terminal_remove_on_signal(const char *path);
@@ -18,6 +23,9 @@ void hr_terminal_note(const char *format, ...) PRINTF(1);
 
 /* Prints whole UTF-8 characters on stdout at once. A terminal gets no control sequences. */
 bool hr_terminal_write(const char *text, size_t length, hr_error *err);
+
+/* Prints on stderr what is not the result, such as reasoning: dimmed, if a terminal can. */
+void hr_terminal_aside(const char *text, size_t length);
 
 /* Ends the line that hr_terminal_write left open, if it did. */
 void hr_terminal_end_line(void);

@@ -245,26 +245,32 @@ static bool adopt(hr_session *session, const hr_token *tokens, hr_match match, h
     return ok;
 }
 
+/* The node that restores the system prompt, if an earlier prompt left one. */
+static hr_tree_node *system_node(hr_prefix_cache *cache, const hr_prompt *prompt) {
+    if (!prompt->system_end || prompt->system_end > prompt->count) return NULL;
+    hr_match match = hr_tree_match(&cache->tree, prompt->tokens, (uint32_t)prompt->system_end);
+    return match.length == prompt->system_end ? match.node : NULL;
+}
+
 /* Of the snapshots along a prompt, the next turn needs those at its boundaries and the one that it
  * starts from. The others belong to past turns, and are the first to go. */
 static void rerank(hr_prefix_cache *cache, const hr_prompt *prompt, hr_match match) {
+    hr_tree_node *system = system_node(cache, prompt);
+    if (system) system->label.shared = true;
     for (hr_tree_node *page = match.node->parent; page; page = page->parent)
         for (hr_tree_node *node = page->children; node; node = node->sibling) {
-            uint32_t start = page->label.end, end = node->label.end;
-            if (end > match.length ||
-                hr_common_prefix(node->tokens, prompt->tokens + start, node->count) < node->count)
+            const hr_token *tokens = prompt->tokens + page->label.end;
+            if (!node->recurrent || node == match.node || node->label.end > match.length ||
+                hr_common_prefix(node->tokens, tokens, node->count) < node->count)
                 continue;
-            if (is_recurrent(cache)
-                    ? node->recurrent && end == prompt->system_end
-                    : end <= prompt->system_end && prompt->system_end < end + HR_PAGE_TOKENS)
-                node->label.shared = true;
-            if (node->label.shared || (node->recurrent && end == prompt->stable_end)) {
+            if (node->label.shared || node->label.end == prompt->stable_end) {
                 hr_tree_touch(&cache->tree, node);
-            } else if (node->recurrent && node->label.used && node != match.node) {
+            } else if (node->label.used) {
                 node->label.used = 0;
                 node->unsaved = true;
             }
         }
+    if (system) hr_tree_touch(&cache->tree, system);
     hr_tree_touch(&cache->tree, match.node);
 }
 
@@ -301,7 +307,7 @@ size_t hr_prefix_cache_next(hr_prefix_cache *cache, hr_session *session, const h
     bool near = p.stable_end && p.stable_end < end && end - p.stable_end <= NEAR_TOKENS;
     const size_t stops[STOPS] = {p.system_end, p.fork, p.stable_end, near ? 0 : end - 1};
     for (size_t i = 0; i < STOPS; i++) {
-        if (stops[i] == at && at > p.cached) remember(cache, session, false, NULL);
+        if (stops[i] == at && at > p.cached) remember(cache, session, at < p.system_end, NULL);
         if (stops[i] > at) end = HR_MIN(end, stops[i]);
     }
     return end - at;

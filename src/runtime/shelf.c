@@ -181,7 +181,8 @@ uint32_t hr_shelf_find(hr_shelf *shelf, const hr_token *tokens, uint32_t count, 
             if (!hr_key_equal(f->label.parent, key) || (paged && page && f != page)) continue;
             int held = usable(shelf, &f->label, tokens + start, start, count - start);
             if (held < 0) continue;
-            if (f->label.shared) set_time(shelf, &f->label, hr_shelf_now());
+            if (f->label.shared && start + (uint32_t)held == f->label.end)
+                set_time(shelf, &f->label, hr_shelf_now());
             if (start + (uint32_t)held <= best) continue;
             best = start + (uint32_t)held;
             *last = f->label;
@@ -271,6 +272,18 @@ static bool write_file(const hr_shelf *shelf, const file *f, hr_error *err) {
     return true;
 }
 
+/* Without recurrent state a page serves every length, so the shorter files that it continues go. */
+static void drop_shorter(const hr_shelf *shelf, const listing *l, const file *longer) {
+    const hr_segment *segment = longer->segment;
+    for (file *f = l->files; f < l->files + l->count; f++) {
+        uint32_t count = f->label.end - (longer->label.end - segment->count);
+        if (count < segment->count && hr_key_equal(f->label.parent, segment->parent) &&
+            hr_key_equal(f->label.key, hr_key_after(segment->parent, segment->tokens, count)) &&
+            !unlinkat(shelf->fd, name_of(&f->label).text, 0))
+            f->bytes = 0;
+    }
+}
+
 /* Keeps the best that fit the quota, of the files there are and those to be written. */
 static bool settle(hr_shelf *shelf, const listing *l, const hr_label *last, hr_error *err) {
     file **ranked = hr_alloc(l->count + 1, sizeof(file *), err);
@@ -283,17 +296,21 @@ static bool settle(hr_shelf *shelf, const listing *l, const hr_label *last, hr_e
         room -= ranked[kept]->bytes;
         reaches_last |= last && hr_key_equal(ranked[kept]->label.key, last->key);
     }
-    bool ok = true;
+    bool ok = true, recurrent = shelf->model->backend->state.recurrent_bytes;
     /* Pages are of no use to a recurrent model without the snapshot at their end. */
-    if (!last || reaches_last || !shelf->model->backend->state.recurrent_bytes) {
+    if (!last || reaches_last || !recurrent) {
         for (size_t i = l->count; ok && i-- > kept;)
             ok = ranked[i]->segment || !unlinkat(shelf->fd, name_of(&ranked[i]->label).text, 0) ||
                  errno == ENOENT || failed(shelf, err);
-        shelf->bytes = 0;
         for (size_t i = 0; i < kept; i++) {
-            if (ranked[i]->segment) ok = ok && write_file(shelf, ranked[i], err);
-            if (ok || !ranked[i]->segment) shelf->bytes += ranked[i]->bytes;
+            if (!ranked[i]->segment) continue;
+            ok = ok && write_file(shelf, ranked[i], err);
+            if (!ok) ranked[i]->bytes = 0;
+            if (ok && !recurrent) drop_shorter(shelf, l, ranked[i]);
         }
+        shelf->bytes = 0;
+        for (size_t i = 0; i < kept; i++)
+            shelf->bytes += ranked[i]->bytes;
     }
     free(ranked);
     return ok;

@@ -13,7 +13,8 @@ hr_match hr_tree_match(hr_tree *tree, const hr_token *tokens, uint32_t count) {
             uint32_t common = (uint32_t)hr_common_prefix(child->tokens, tokens + start,
                                                          HR_MIN(child->count, count - start));
             bool usable = !recurrent || (child->recurrent && common == child->count);
-            if (usable && start + common > match.length) {
+            /* Of equals, the one that is known to be shared. */
+            if (usable && start + common + (common && child->label.shared) > match.length) {
                 match.node = child;
                 match.length = start + common;
             }

@@ -7,7 +7,7 @@
 
 enum {
     LEAST_SYSTEM = 8, /* fewer tokens are only the header of the first turn */
-    HEADER_TOKENS = 4,
+    HEADER_TOKENS = 8,
 };
 
 static bool is_instruction(const json_t *message) {
