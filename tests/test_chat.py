@@ -92,7 +92,8 @@ def test_the_directory_serves_only_the_same_model_and_settings(turns, tmp_path):
 
     assert cached() == 0
     assert cached("--mem", "300M", "--batch", 32) > len(SYSTEM) / 2
-    assert cached("--kv", "f32") == 0
+    for setting in ("--kv", "f32"), ("--route-bias", 1), ("--draft", "off"):
+        assert cached(*setting) == 0
     config = model / "config.json"
     config.write_text(config.read_text().replace("9000.0", "9001.0"))
     assert cached() == 0

@@ -54,12 +54,12 @@ def ids_of(done):
 # ---- Flags
 
 
-@pytest.mark.parametrize("name", ["run", "inspect", "bench", "eval", "tokenize", "pull"])
+@pytest.mark.parametrize("name", ["run", "chat", "inspect", "bench", "eval", "tokenize", "pull"])
 def test_help_and_reference_list_every_flag(headrace, name):
     assert f"  {name} " in headrace("--help").stdout
     text = headrace(name, "--help").stdout
     assert text == headrace("help", name).stdout
-    assert ("--temp" in text) == (name == "run")
+    assert ("--temp" in text) == (name in ("run", "chat"))
     assert max(map(len, text.splitlines())) <= 80
     reference = (Path(__file__).parent.parent / "docs" / "cli.md").read_text()
     assert set(re.findall(r"--[a-z-]+", text)) <= set(re.findall(r"--[a-z-]+", reference))

@@ -35,24 +35,33 @@ static bool with_file(hr_key *key, const char *path, hr_error *err) {
     return true;
 }
 
-bool hr_model_identify(hr_model *model, const hr_model_options *options, hr_error *err) {
-    (void)options;
-    const hr_backend *backend = model->backend;
-    hr_model_info info = HR_INIT(hr_model_info);
-    hr_model_get_info(model, &info);
+static bool with_source(hr_key *key, const hr_source *source, hr_error *err) {
     char *config;
     size_t length;
-    if (!hr_source_text(model->source, "config.json", &config, &length, err)) return false;
-    const char *texts[] = {hr_version(), info.device, info.isa, info.kv, config};
-    hr_key key = {backend->state.page_bytes, backend->state.recurrent_bytes};
-    for (size_t i = 0; i < HR_COUNT(texts); i++)
-        key = with_text(key, texts[i]);
+    if (!hr_source_text(source, "config.json", &config, &length, err)) return false;
+    *key = with_text(*key, config);
     free(config);
     uint64_t bytes;
-    for (uint32_t file = 0; file < info.files; file++)
-        if (!with_file(&key, hr_source_file(model->source, file, &bytes), err)) return false;
-    model->identity = key;
+    for (uint32_t file = 0; file < hr_source_file_count(source); file++)
+        if (!with_file(key, hr_source_file(source, file, &bytes), err)) return false;
     return true;
+}
+
+bool hr_model_identify(hr_model *model, const hr_model_options *o, hr_error *err) {
+    const hr_state_layout *layout = &model->backend->state;
+    hr_model_info info = HR_INIT(hr_model_info);
+    hr_model_get_info(model, &info);
+    const char *texts[] = {hr_version(), info.device, info.isa, info.kv,
+                           o->norms ? o->norms : "auto"};
+    const double numbers[] = {o->route_bias, o->route_top_bias,
+                              o->route_bias > 0 ? o->route_top : 0};
+    hr_key *key = &model->identity;
+    *key = hr_key_extend((hr_key){layout->page_bytes, layout->recurrent_bytes}, numbers,
+                         sizeof numbers);
+    for (size_t i = 0; i < HR_COUNT(texts); i++)
+        *key = with_text(*key, texts[i]);
+    return with_source(key, model->source, err) &&
+           (!model->drafting.source || with_source(key, model->drafting.source, err));
 }
 
 /* ---- Files --------------------------------------------------------------------------------- */
