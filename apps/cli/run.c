@@ -8,22 +8,19 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define REPLACEMENT "\xef\xbf\xbd"
-
 typedef struct reply {
     const hr_settings *settings;
     hr_engine engine;
     const hr_tokenizer *tokenizer;
     hr_sampler *sampler;
+    hr_reply *reader; /* makes whole characters of the tokens */
     hr_session *session;
     hr_ids prompt;
 
     hr_token *tokens;
     size_t count;
-    char *text; /* whole characters */
+    char *text;
     size_t length, capacity, printed;
-    char pending[4]; /* the start of a character that the next token may finish */
-    size_t pending_length;
     const char *ending; /* "stop", "length" or "context"; NULL until then */
     double first_token_seconds;
     hr_error *err;
@@ -32,26 +29,15 @@ typedef struct reply {
 
 /* ---- Text ---------------------------------------------------------------------------------- */
 
-static void append(reply *r, const char *bytes, size_t length) {
+static void append(void *user, hr_piece piece, const char *bytes, size_t length) {
+    (void)piece;
+    reply *r = user;
     if (r->length + length > r->capacity) {
         r->capacity = 2 * (r->length + length);
         r->text = hr_cli_need(realloc(r->text, r->capacity));
     }
     memcpy(r->text + r->length, bytes, length);
     r->length += length;
-}
-
-static void take_byte(reply *r, char byte) {
-    r->pending[r->pending_length++] = byte;
-    for (int size; r->pending_length && (size = hr_cli_character(r->pending, r->pending_length));) {
-        size_t used = (size_t)abs(size);
-        if (size > 0)
-            append(r, r->pending, used);
-        else
-            append(r, REPLACEMENT, strlen(REPLACEMENT));
-        r->pending_length -= used;
-        memmove(r->pending, r->pending + used, r->pending_length);
-    }
 }
 
 static bool print_new_text(reply *r, hr_error *err) {
@@ -61,15 +47,6 @@ static bool print_new_text(reply *r, hr_error *err) {
     return hr_terminal_write(r->text + from, r->length - from, err);
 }
 
-static void take_token(reply *r, hr_token token) {
-    r->tokens[r->count++] = token;
-    if (hr_token_is_control(r->tokenizer, token)) return;
-    size_t length;
-    const char *bytes = hr_token_bytes(r->tokenizer, token, &length);
-    for (size_t i = 0; i < length; i++)
-        take_byte(r, bytes[i]);
-}
-
 /* ---- Generation ---------------------------------------------------------------------------- */
 
 static bool pick(void *user, const float *logits, hr_token *token) {
@@ -77,15 +54,17 @@ static bool pick(void *user, const float *logits, hr_token *token) {
     double start = hr_cli_now();
     *token = hr_engine_sample(&r->engine, r->sampler, logits);
     if (!r->count) r->first_token_seconds = hr_cli_now() - r->settings->start;
-    if (!r->settings->ignore_eos && hr_token_is_stop(r->tokenizer, *token)) {
+    bool stops = hr_token_is_stop(r->tokenizer, *token);
+    if (stops && !r->settings->ignore_eos) {
         r->ending = "stop";
     } else {
-        take_token(r, *token);
+        r->tokens[r->count++] = *token;
         if (r->count == r->settings->max_tokens)
             r->ending = "length";
         else if (r->prompt.count + r->count > r->engine.info.context)
             r->ending = "context";
-        r->failed = !print_new_text(r, r->err);
+        r->failed =
+            !(stops || hr_reply_take(r->reader, *token, r->err)) || !print_new_text(r, r->err);
     }
     r->engine.decode.seconds -= hr_cli_now() - start;
     return !r->ending && !r->failed;
@@ -103,8 +82,7 @@ static bool decode(reply *r, hr_error *err) {
         ok = hr_sessions_step(&step, 1, err);
     }
     hr_engine_end(&r->engine, &r->engine.decode, hr_session_length(r->session) - r->prompt.count);
-    if (r->pending_length) append(r, REPLACEMENT, strlen(REPLACEMENT));
-    ok = ok && !r->failed && print_new_text(r, err);
+    ok = ok && !r->failed && hr_reply_cut(r->reader, err) && print_new_text(r, err);
     hr_terminal_end_line();
     return ok;
 }
@@ -133,7 +111,9 @@ static bool prepare(reply *r, const char *text, hr_error *err) {
     if (!r->tokenizer || !hr_engine_admit_text(&r->engine, text, err)) return false;
     hr_sampling sampling = hr_cli_choose_sampling(r->tokenizer, &settings->sampling);
     r->sampler = hr_sampler_create(&sampling, r->engine.info.vocabulary, err);
-    if (!r->sampler) return false;
+    hr_reply_options reading = {.size = sizeof reading, .receive = append, .user = r, .raw = true};
+    r->reader = r->sampler ? hr_reply_create(r->tokenizer, &reading, err) : NULL;
+    if (!r->reader) return false;
     bool ok = settings->raw ? hr_encode(r->tokenizer, text, strlen(text), HR_ENCODE_BOS,
                                         &r->prompt.tokens, &r->prompt.count, err)
                             : hr_cli_encode_chat(settings, r->tokenizer, text, &r->prompt, err);
@@ -170,6 +150,7 @@ bool hr_cli_run(const hr_settings *settings, hr_error *err) {
     free(r.tokens);
     hr_free(r.prompt.tokens);
     hr_sampler_destroy(r.sampler);
+    hr_reply_destroy(r.reader);
     if (r.session) hr_session_destroy(r.session);
     hr_engine_close(&r.engine);
     return ok;
