@@ -83,6 +83,7 @@ typedef struct hr_model_options {
     bool buffered;      /* read through the page cache even where direct I/O works */
     hr_progress_fn *progress;
     void *progress_user;
+    uint64_t reserved;  /* bytes of `memory` that the caller will allocate for itself */
     const char *draft;  /* "auto": whatever pays; "off"; "lookup" or "mtp": drafts of full length */
     uint32_t draft_max; /* most tokens in a draft, up to 15; default 7, or 2 for "mtp" */
     const char *draft_model; /* default: the model's own MTP head, or an mtp-*.gguf beside it */
@@ -256,7 +257,8 @@ HR_API void hr_chat_destroy(hr_chat *chat);
 HR_API bool hr_chat_add(hr_chat *chat, const char *role, const char *text, size_t length,
                         hr_error *err);
 
-/* Sets a variable of the template to a JSON value: ("enable_thinking", "false"), for instance. */
+/* Sets a variable of the template to a JSON value: ("enable_thinking", "false"), for instance.
+ * "messages", "tools" and "continue_final_message" mean what they mean to transformers. */
 HR_API bool hr_chat_set(hr_chat *chat, const char *name, const char *json, hr_error *err);
 
 /* Applies the model's template, ending where the assistant's reply begins. Only the template's own
@@ -364,8 +366,21 @@ HR_API hr_sampler *hr_sampler_create(const hr_sampling *sampling, uint32_t vocab
                                      hr_error *err);
 HR_API void hr_sampler_destroy(hr_sampler *sampler);
 
+/* Adds `bias` to a token's logit in every later pick, before the penalties. */
+HR_API bool hr_sampler_bias(hr_sampler *sampler, hr_token token, float bias, hr_error *err);
+
 /* Picks the next token, and counts it for the penalties. */
 HR_API hr_token hr_sample(hr_sampler *sampler, const float *logits);
+
+typedef struct hr_logprob {
+    float value; /* the natural logarithm of the token's probability */
+    hr_token token;
+} hr_logprob;
+
+/* Returns a token's log-probability as the model gave it, and lists the `count` likeliest tokens,
+ * best first. Entries past the last possible token have the value -infinity. */
+HR_API float hr_logprobs(const float *logits, uint32_t vocabulary, hr_token token,
+                         hr_logprob best[], size_t count);
 
 /* ---- Replies ------------------------------------------------------------------------------- */
 

@@ -1,4 +1,4 @@
-/* Picks a token from logits: penalties, temperature, top-k, top-p and min-p, in that order.
+/* Picks a token from logits: biases, penalties, temperature, top-k, top-p and min-p, in that order.
  *
  * Nothing is sorted. Top-k scans blocks of logits against the least of a small heap; top-p draws
  * first and then checks that the token lies in the nucleus. The arithmetic is the same on every
@@ -15,10 +15,7 @@ enum { LANES = 4, BLOCK = 64, MAX_PENALTY_WINDOW = 1 << 22 };
 typedef float floats __attribute__((vector_size(LANES * sizeof(float))));
 typedef int32_t ints __attribute__((vector_size(LANES * sizeof(int32_t))));
 
-typedef struct candidate {
-    float logit;
-    hr_token token;
-} candidate;
+typedef hr_logprob candidate; /* whose value is a logit */
 
 struct hr_sampler {
     hr_sampling settings;
@@ -26,6 +23,9 @@ struct hr_sampler {
     uint64_t random;
     candidate *heap; /* top_k entries, the worst at the root */
     float *work;     /* penalised logits, then weights; a whole number of blocks */
+
+    candidate *biases;
+    size_t bias_count, bias_capacity;
 
     /* Only with penalties. */
     uint32_t *counts; /* by token: its occurrences in the window */
@@ -53,11 +53,13 @@ static const float *whole_block(const float *logits, size_t first, size_t count,
 
 static const float *penalise(hr_sampler *sampler, const float *logits) {
     const hr_sampling *settings = &sampler->settings;
-    if (!sampler->seen_count) return logits;
+    if (!sampler->seen_count && !sampler->bias_count) return logits;
     memcpy(sampler->work, logits, sampler->vocabulary * sizeof *logits);
+    for (size_t i = 0; i < sampler->bias_count; i++)
+        sampler->work[sampler->biases[i].token] += sampler->biases[i].value;
     for (size_t i = 0; i < sampler->seen_count; i++) {
         hr_token token = sampler->seen[i];
-        float logit = logits[token];
+        float logit = sampler->work[token];
         logit = logit < 0 ? logit * settings->repeat_penalty : logit / settings->repeat_penalty;
         sampler->work[token] = logit - settings->presence_penalty -
                                settings->frequency_penalty * (float)sampler->counts[token];
@@ -86,7 +88,7 @@ static void remember(hr_sampler *sampler, hr_token token) {
 /* ---- Top-k --------------------------------------------------------------------------------- */
 
 static bool is_worse(candidate a, candidate b) {
-    return a.logit < b.logit || (a.logit == b.logit && a.token > b.token);
+    return a.value < b.value || (a.value == b.value && a.token > b.token);
 }
 
 static void replace_worst(candidate *heap, size_t k, candidate entry) {
@@ -115,9 +117,9 @@ static void find_best(const float *logits, size_t count, candidate *heap, size_t
         heap[i] = (candidate){-INFINITY, 0};
     for (size_t first = 0; first < count; first += BLOCK) {
         const float *block = whole_block(logits, first, count, spare);
-        if (!any_above(block, heap[0].logit)) continue;
+        if (!any_above(block, heap[0].value)) continue;
         for (size_t i = 0; i < BLOCK; i++)
-            if (block[i] > heap[0].logit)
+            if (block[i] > heap[0].value)
                 replace_worst(heap, k, (candidate){block[i], (hr_token)(first + i)});
     }
 }
@@ -214,19 +216,19 @@ static hr_token pick_from_best(hr_sampler *sampler, const float *logits) {
     find_best(logits, sampler->vocabulary, sampler->heap, k);
     candidate best = sampler->heap[0];
     for (size_t i = 0; i < k; i++) {
-        sampler->work[i] = sampler->heap[i].logit;
+        sampler->work[i] = sampler->heap[i].value;
         if (is_worse(best, sampler->heap[i])) best = sampler->heap[i];
     }
-    if (isinf(best.logit)) return best.token;
-    weigh(sampler->work, k, best.logit, sampler->settings.temperature, sampler->work);
+    if (isinf(best.value)) return best.token;
+    weigh(sampler->work, k, best.value, sampler->settings.temperature, sampler->work);
     return sampler->heap[draw(sampler, sampler->work, k)].token;
 }
 
 static hr_token pick_from_all(hr_sampler *sampler, const float *logits) {
     candidate best;
     find_best(logits, sampler->vocabulary, &best, 1);
-    if (sampler->settings.temperature == 0 || isinf(best.logit)) return best.token;
-    weigh(logits, sampler->vocabulary, best.logit, sampler->settings.temperature, sampler->work);
+    if (sampler->settings.temperature == 0 || isinf(best.value)) return best.token;
+    weigh(logits, sampler->vocabulary, best.value, sampler->settings.temperature, sampler->work);
     return (hr_token)draw(sampler, sampler->work, sampler->vocabulary);
 }
 
@@ -236,6 +238,33 @@ hr_token hr_sample(hr_sampler *sampler, const float *logits) {
         sampler->settings.top_k ? pick_from_best(sampler, logits) : pick_from_all(sampler, logits);
     if (sampler->counts) remember(sampler, token);
     return token;
+}
+
+/* ---- Log-probabilities --------------------------------------------------------------------- */
+
+static int best_first(const void *left, const void *right) {
+    candidate a = *(const candidate *)left, b = *(const candidate *)right;
+    return is_worse(a, b) - is_worse(b, a);
+}
+
+float hr_logprobs(const float *logits, uint32_t vocabulary, hr_token token, hr_logprob best[],
+                  size_t count) {
+    candidate top;
+    find_best(logits, vocabulary, &top, 1);
+    double mass = 0;
+    for (size_t first = 0; first < vocabulary; first += BLOCK) {
+        float weights[BLOCK];
+        weigh(logits + first, HR_MIN(vocabulary - first, BLOCK), top.value, 1, weights);
+        mass += block_mass_above(weights, 0);
+    }
+    double total = top.value + log(mass);
+    if (count) {
+        find_best(logits, vocabulary, best, count);
+        qsort(best, count, sizeof *best, best_first);
+    }
+    for (size_t i = 0; i < count; i++)
+        best[i].value = (float)(best[i].value - total);
+    return (uint32_t)token < vocabulary ? (float)(logits[token] - total) : -INFINITY;
 }
 
 /* ---- Life ---------------------------------------------------------------------------------- */
@@ -289,8 +318,19 @@ hr_sampler *hr_sampler_create(const hr_sampling *sampling, uint32_t vocabulary, 
     return NULL;
 }
 
+bool hr_sampler_bias(hr_sampler *sampler, hr_token token, float bias, hr_error *err) {
+    if (!check_range("the id of a biased token", token, 0, (double)sampler->vocabulary - 1, err) ||
+        !check_range("a token's bias", bias, -1000, 1000, err) ||
+        !hr_grow(&sampler->biases, &sampler->bias_capacity, sampler->bias_count + 1,
+                 sizeof *sampler->biases, err))
+        return false;
+    sampler->biases[sampler->bias_count++] = (candidate){bias, token};
+    return true;
+}
+
 void hr_sampler_destroy(hr_sampler *sampler) {
     if (!sampler) return;
+    free(sampler->biases);
     free(sampler->heap);
     free(sampler->work);
     free(sampler->counts);

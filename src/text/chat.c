@@ -3,6 +3,7 @@
 
 #include <stdlib.h>
 
+#include "text/adapt.h"
 #include "text/internal.h"
 
 struct hr_chat {
@@ -62,7 +63,7 @@ static bool render(const hr_tokenizer *tokenizer, json_t *variables, hr_renderin
     if (!json_string_length(source))
         return hr_fail(err, HR_ERROR_TEMPLATE,
                        "the model has no chat template; use --raw to continue plain text");
-    return hr_jinja_render(hr_json_span(source), tokenizer->variables, variables, out, err);
+    return hr_render_adapted(hr_json_span(source), tokenizer->variables, variables, out, err);
 }
 
 bool hr_chat_render(const hr_tokenizer *tokenizer, json_t *variables, hr_rendering *out,

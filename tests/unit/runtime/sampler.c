@@ -253,6 +253,39 @@ static void values_out_of_range_are_refused_by_name(void **state) {
     }
 }
 
+static void biases_add_up_and_come_before_the_penalties(void **state) {
+    (void)state;
+    static const float logits[] = {0, 5, 1, 2};
+    hr_sampler *sampler = create((hr_sampling){.repeat_penalty = 4}, 4);
+    assert_true(hr_sampler_bias(sampler, 1, -100, NULL));
+    assert_true(hr_sampler_bias(sampler, 2, 3, NULL) && hr_sampler_bias(sampler, 2, 3, NULL));
+    assert_false(hr_sampler_bias(sampler, 4, 1, NULL) || hr_sampler_bias(sampler, -1, 1, NULL) ||
+                 hr_sampler_bias(sampler, 0, NAN, NULL));
+    assert_int_equal(hr_sample(sampler, logits), 2);
+    assert_int_equal(hr_sample(sampler, logits), 3); /* (1 + 6) / 4 is less than 2 */
+    hr_sampler_destroy(sampler);
+}
+
+static void logprobs_are_a_plain_log_softmax(void **state) {
+    (void)state;
+    static float logits[MAX_VOCABULARY];
+    static entry sorted[MAX_VOCABULARY];
+    double total = 0;
+    for (size_t i = 0; i < MAX_VOCABULARY; i++) {
+        logits[i] = (float)(i * 7919 % 1009) / 50 + 70;
+        sorted[i] = (entry){0, logits[i], (hr_token)i};
+        total += exp((double)logits[i]);
+    }
+    qsort(sorted, MAX_VOCABULARY, sizeof *sorted, likeliest_first);
+    hr_logprob best[20];
+    float value = hr_logprobs(logits, MAX_VOCABULARY, 17, best, HR_COUNT(best));
+    assert_true(fabs(value - (logits[17] - log(total))) < 1e-5);
+    for (size_t i = 0; i < HR_COUNT(best); i++) {
+        assert_int_equal(best[i].token, sorted[i].token);
+        assert_true(fabs(best[i].value - (sorted[i].logit - log(total))) < 1e-5);
+    }
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(draws_follow_the_plain_distribution),
@@ -261,6 +294,8 @@ int main(void) {
         cmocka_unit_test(the_seed_decides_the_tokens),
         cmocka_unit_test(extreme_logits_give_the_only_sensible_token),
         cmocka_unit_test(values_out_of_range_are_refused_by_name),
+        cmocka_unit_test(biases_add_up_and_come_before_the_penalties),
+        cmocka_unit_test(logprobs_are_a_plain_log_softmax),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -1,0 +1,214 @@
+/* Each adaptation changes a copy of the conversation, perhaps planting a random mark in a message,
+ * and finds the mark in the rendering to finish its work there. */
+#include "text/adapt.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/random.h>
+
+#include "text/internal.h"
+
+/* Qwen's templates take a user's turn in this wrapping for no new question, and so keep the
+ * reasoning before it: the prompt's beginning stays as it was. */
+#define OPEN "<tool_response>"
+#define CLOSE "</tool_response>"
+
+#define TOOLS_INTRODUCTION                                                                         \
+    "You can call these functions. To call one, write\n<tool_call>\n"                              \
+    "{\"name\": \"its name\", \"arguments\": {\"parameter\": \"value\"}}\n</tool_call>\n"          \
+    "and wait for the result."
+
+enum { ROLE_DISTANCE = 32 /* most bytes between a turn's role and its content */ };
+
+typedef struct adapter {
+    hr_span source;
+    json_t *own, *variables, *messages; /* the last two are ours to change */
+    char opening[48], closing[48], ending[32];
+    hr_error *err;
+} adapter;
+
+static bool mentions(hr_span text, const char *word) {
+    return memmem(text.bytes, text.length, word, strlen(word)) != NULL;
+}
+
+static bool has_role(const json_t *message, const char *role) {
+    return hr_span_is(hr_json_span(json_object_get(message, "role")), role);
+}
+
+static bool wrap_content(json_t *message, const char *before, const char *after, hr_error *err) {
+    hr_span text = hr_json_span(json_object_get(message, "content"));
+    return hr_json_put(message, "content",
+                       json_pack("s+%+", before, text.bytes, text.length, after), err);
+}
+
+/* ---- Tools --------------------------------------------------------------------------------- */
+
+/* Adds a line of JSON to a message's content. */
+static bool append_json(json_t *message, const char *before, const json_t *value, const char *after,
+                        hr_error *err) {
+    char *text = json_dumps(value, JSON_ENCODE_ANY);
+    bool first = !json_string_length(json_object_get(message, "content"));
+    json_t *line = json_pack("s+++", first ? "" : "\n", before, text, after);
+    bool ok = line ? wrap_content(message, "", json_string_value(line), err)
+                   : hr_fail(err, HR_ERROR_MEMORY, "out of memory for text; close other programs");
+    json_decref(line);
+    free(text);
+    return ok;
+}
+
+static bool describe_tools(adapter *a) {
+    const json_t *tools = json_object_get(a->variables, "tools");
+    if (!json_array_size(tools) || mentions(a->source, "tools")) return true;
+    if (!has_role(json_array_get(a->messages, 0), "system"))
+        json_array_insert_new(a->messages, 0, json_pack("{s:s}", "role", "system"));
+    json_t *system = json_array_get(a->messages, 0);
+    const char *gap = json_string_length(json_object_get(system, "content")) ? "\n\n" : "";
+    return wrap_content(system, "", gap, a->err) &&
+           wrap_content(system, "", TOOLS_INTRODUCTION, a->err) &&
+           append_json(system, "", tools, "", a->err);
+}
+
+static bool spell_calls(adapter *a) {
+    if (mentions(a->source, "tool_calls")) return true;
+    for (size_t i = 0; i < json_array_size(a->messages); i++) {
+        json_t *message = json_array_get(a->messages, i);
+        const json_t *calls = json_object_get(message, "tool_calls");
+        for (size_t k = 0; k < json_array_size(calls); k++) {
+            const json_t *call = json_array_get(calls, k),
+                         *inner = json_object_get(call, "function");
+            if (!append_json(message, "<tool_call>\n", inner ? inner : call, "\n</tool_call>",
+                             a->err))
+                return false;
+        }
+    }
+    return true;
+}
+
+/* ---- Late system messages ------------------------------------------------------------------ */
+
+static bool knows_late_system(const adapter *a) {
+    json_t *trial = json_pack("{s:[{s:s, s:s}, {s:s, s:s}]}", "messages", "role", "user", "content",
+                              a->opening, "role", "system", "content", a->closing);
+    hr_rendering out = {0};
+    bool ok = trial && hr_jinja_render(a->source, a->own, trial, &out, NULL);
+    const char *first = ok ? strstr(out.bytes, a->opening) : NULL;
+    ok = first && strstr(first, a->closing);
+    json_decref(trial);
+    free(out.bytes);
+    return ok;
+}
+
+/* A template that refuses them, drops them or moves them gets them as the user's turns. */
+static bool disguise_late_system(adapter *a) {
+    bool tried = false;
+    for (size_t i = 1; i < json_array_size(a->messages); i++) {
+        json_t *message = json_array_get(a->messages, i);
+        if (!has_role(message, "system") || !json_is_string(json_object_get(message, "content")))
+            continue;
+        if (!tried && knows_late_system(a)) return true;
+        tried = true;
+        if (!hr_json_put(message, "role", json_string("user"), a->err) ||
+            !wrap_content(message, a->opening, a->closing, a->err))
+            return false;
+    }
+    return true;
+}
+
+/* Where the template wrote "user" shortly before `end`, or else `end`. */
+static size_t find_role(const char *bytes, const uint8_t *trusted, size_t end) {
+    for (size_t back = 4; back <= HR_MIN(end, ROLE_DISTANCE); back++)
+        if (!memcmp(bytes + end - back, "user", 4) && !memchr(trusted + end - back, 0, back))
+            return end - back;
+    return end;
+}
+
+/* Takes the marks out and gives the turns their role back, in place: the text only shrinks. */
+static void unmask_late_system(const adapter *a, hr_rendering *out) {
+    char *bytes = out->bytes;
+    uint8_t *trusted = (uint8_t *)out->trusted;
+    size_t kept = 0, opening = strlen(a->opening), closing = strlen(a->closing);
+    for (size_t at = 0; at < out->length;) {
+        if (!strncmp(bytes + at, a->closing, closing)) {
+            at += closing;
+        } else if (!strncmp(bytes + at, a->opening, opening)) {
+            at += opening;
+            size_t role = find_role(bytes, trusted, kept);
+            if (role == kept) continue;
+            memmove(bytes + role + 2, bytes + role, kept - role);
+            memcpy(bytes + role, (char[]){'s', 'y', 's', 't', 'e', 'm'}, 6);
+            memset(trusted + kept, 1, 2);
+            kept += 2;
+        } else {
+            trusted[kept] = trusted[at];
+            bytes[kept++] = bytes[at++];
+        }
+    }
+    bytes[out->length = kept] = '\0';
+}
+
+/* ---- An open last message ------------------------------------------------------------------ */
+
+static bool mark_ending(adapter *a) {
+    json_t *last = json_array_get(a->messages, json_array_size(a->messages) - 1);
+    if (!json_is_string(json_object_get(last, "content")))
+        return hr_fail(a->err, HR_ERROR_ARGUMENT, "only a last message of text can be continued");
+    return wrap_content(last, "", a->ending, a->err) && wrap_content(last, "", " ", a->err) &&
+           hr_json_put(a->variables, "add_generation_prompt", json_false(), a->err);
+}
+
+/* As in transformers, a template that trims the space after the mark trims those before it. */
+static bool cut_at_ending(const adapter *a, hr_rendering *out) {
+    const char *mark = memmem(out->bytes, out->length, a->ending, strlen(a->ending));
+    if (!mark)
+        return hr_fail(a->err, HR_ERROR_TEMPLATE,
+                       "the chat template drops the message that is to be continued");
+    hr_span kept = {out->bytes, (size_t)(mark - out->bytes)};
+    if (mark[strlen(a->ending)] != ' ')
+        for (size_t at = kept.length;
+             at && !out->trusted[at - 1] && hr_is_space(hr_utf8_previous(kept, &at));)
+            kept.length = at;
+    out->bytes[out->length = kept.length] = '\0';
+    return true;
+}
+
+/* ---- Together ------------------------------------------------------------------------------ */
+
+static bool copy_conversation(adapter *a, json_t *request) {
+    const json_t *messages = json_object_get(request, "messages");
+    a->variables = json_copy(request);
+    a->messages = json_array();
+    bool ok = hr_json_put(a->variables, "messages", a->messages, a->err);
+    for (size_t i = 0; ok && i < json_array_size(messages); i++)
+        ok = !json_array_append_new(a->messages, json_copy(json_array_get(messages, i))) ||
+             hr_fail(a->err, HR_ERROR_MEMORY, "out of memory for text; close other programs");
+    return ok;
+}
+
+static void choose_marks(adapter *a) {
+    uint64_t secret;
+    if (getrandom(&secret, sizeof secret, 0) < 0) secret = (uint64_t)(hr_now() * 1e9);
+    snprintf(a->opening, sizeof a->opening, OPEN "%016" PRIx64, secret);
+    snprintf(a->closing, sizeof a->closing, "z%016" PRIx64 CLOSE, secret);
+    snprintf(a->ending, sizeof a->ending, "y%016" PRIx64, secret);
+}
+
+bool hr_render_adapted(hr_span source, json_t *own, json_t *request, hr_rendering *out,
+                       hr_error *err) {
+    *out = (hr_rendering){0};
+    if (!json_is_array(json_object_get(request, "messages")))
+        return hr_jinja_render(source, own, request, out, err);
+    adapter a = {.source = source, .own = own, .err = err};
+    choose_marks(&a);
+    bool open = json_is_true(json_object_get(request, "continue_final_message"));
+    bool ok = copy_conversation(&a, request) && describe_tools(&a) && spell_calls(&a) &&
+              (!open || mark_ending(&a)) && disguise_late_system(&a) &&
+              hr_jinja_render(source, own, a.variables, out, err);
+    json_decref(a.variables);
+    if (ok && memmem(out->bytes, out->length, a.opening, strlen(a.opening)))
+        unmask_late_system(&a, out);
+    if (ok && (!open || cut_at_ending(&a, out))) return true;
+    free(out->bytes);
+    *out = (hr_rendering){0};
+    return false;
+}
