@@ -18,7 +18,7 @@ export PROMPT
 
 TOOLS := gcc libc6-dev cmake ninja-build pkg-config ca-certificates
 LIBRARIES := liburing-dev libjansson-dev libpcre2-dev libutf8proc-dev libxxhash-dev \
-             libcurl4-openssl-dev libssl-dev libedit-dev libcmocka-dev
+             libcurl4-openssl-dev libssl-dev libedit-dev libevent-dev libcmocka-dev
 
 BUILD := $(if $(filter release ci,$(PRESET)),build,build-$(PRESET))
 SYSROOT := build-aarch64/sysroot

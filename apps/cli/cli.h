@@ -2,6 +2,7 @@
 #ifndef HR_CLI_H
 #define HR_CLI_H
 
+#include "../server/server.h"
 #include "support.h"
 
 /* Marks a count that was not given, where 0 has a meaning. Such a real number is NaN. */
@@ -18,6 +19,7 @@ typedef struct hr_settings {
     const char *model, *revision;
     hr_model_options options;
     hr_prefix_options prefix;
+    hr_server_options server;
 
     hr_sampling sampling; /* what is unset comes from the model */
 
@@ -54,6 +56,9 @@ hr_command_fn hr_cli_imatrix, hr_cli_prune;
 hr_command_fn hr_cli_chat;
 
 enum { RUN = 1, INSPECT = 2, BENCH = 4, EVAL = 8, TOKENIZE = 16, PULL = 32, CHAT = 1 << 12 };
+
+hr_command_fn hr_cli_serve;
+enum { SERVE = 1 << 13 };
 
 /* Those that write a file. */
 enum {

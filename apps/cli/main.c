@@ -13,6 +13,8 @@ enum { EXIT_USAGE = 2 };
 static const hr_command commands[] = {
     {"run", RUN, hr_cli_run, "MODEL", "[-p TEXT | -f FILE] [flags]", "Print one reply to a prompt"},
     {"chat", CHAT, hr_cli_chat, "MODEL", "[flags]", "Hold a conversation in the terminal"},
+    {"serve", SERVE, hr_cli_serve, "MODEL", "[flags]",
+     "Answer the OpenAI and Anthropic APIs, and show a web page"},
     {"inspect", INSPECT, hr_cli_inspect, "MODEL", "[flags]",
      "Show geometry, types, the memory plan and the expected speed"},
     {"bench", BENCH, hr_cli_bench, "MODEL", "[flags]",

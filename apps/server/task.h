@@ -1,0 +1,64 @@
+/* One reply in the making: the only thing that passes between the two threads.
+ *
+ * The event loop makes a task and frees it. From hr_scheduler_submit until `done` is set, it may
+ * only cancel the task, collect its pieces and read the scores that they announce. */
+#ifndef HR_SERVER_TASK_H
+#define HR_SERVER_TASK_H
+
+#include "support.h"
+
+#include <event2/buffer.h>
+#include <pthread.h>
+#include <stdatomic.h>
+#include <sys/queue.h>
+
+/* In a buffer of pieces, the text follows this. */
+typedef struct hr_piece_header {
+    hr_piece piece;
+    size_t length;
+    size_t scored; /* the tokens whose scores may be read by now */
+} hr_piece_header;
+
+typedef struct hr_task {
+    TAILQ_ENTRY(hr_task) link;
+    const hr_tokenizer *tokenizer;
+    uint32_t vocabulary;
+    hr_prompt prompt; /* whose tokens belong to the first choice of that prompt */
+    bool owns_prompt;
+    hr_sampler *sampler;
+    hr_reply *reply;
+    size_t limit;
+    bool limited_by_context, streamed, scores_prompt;
+
+    /* For each token, itself and then the likeliest `score_width - 1`. NULL if not asked for. */
+    hr_logprob *scores;
+    size_t score_width, scored;
+
+    hr_session *session;
+    hr_token last;
+    bool ended;
+
+    size_t generated;
+    hr_reply_info outcome;
+    hr_error error;
+    double started, first_token, finished; /* by hr_cli_now */
+
+    pthread_mutex_t lock; /* of the pieces */
+    struct evbuffer *pieces;
+    atomic_bool cancelled, done;
+} hr_task;
+
+hr_task *hr_task_create(void);
+void hr_task_destroy(hr_task *task);
+
+/* The `user` of each is the task. */
+hr_reply_fn hr_task_emit;
+hr_pick_fn hr_task_pick;
+
+/* Records the log-probabilities of a token that follows `logits`, or of a first one if NULL. */
+void hr_task_score(hr_task *task, const float *logits, hr_token token);
+
+/* Moves the pieces so far to `into`. */
+void hr_task_collect(hr_task *task, struct evbuffer *into);
+
+#endif
