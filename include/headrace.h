@@ -78,7 +78,7 @@ typedef struct hr_model_options {
     uint32_t batch;     /* most prompt tokens in one pass; default: from the plan */
     const char *device; /* "auto" or "cpu" */
     const char *isa;    /* newest instruction set to use: "auto", "scalar", "avx2", ... */
-    const char *kv;     /* how attention stores keys and values: "f16" or "f32" */
+    const char *kv;     /* "f16" or "f32"; lossy: "q8", "tq4", "tq3", "tq2"; or "KEYS,VALUES" */
     const char *reader; /* "auto", "uring" or "pread" */
     bool buffered;      /* read through the page cache even where direct I/O works */
     hr_progress_fn *progress;

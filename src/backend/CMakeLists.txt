@@ -1,7 +1,7 @@
 hr_room(backend
   SOURCES pass.c tap.c state.c cpu/attention.c cpu/cpu.c cpu/delta.c cpu/draft.c cpu/experts.c cpu/kernels.c
           cpu/product.c cpu/rowwise.c cpu/route.c cpu/scalar.c
-          cpu/heads.c cpu/indexer.c cpu/sparse.c cpu/streams.c
+          cpu/heads.c cpu/page.c cpu/indexer.c cpu/sparse.c cpu/streams.c
   USES hr_store)
 
 # hr_kernels(NAME ISA_FOLDER SOURCES FLAGS): kernels built against the isa.h in cpu/ISA_FOLDER.

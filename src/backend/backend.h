@@ -12,6 +12,7 @@
 
 #include "backend/state.h"
 #include "backend/tap.h"
+#include "quant/kv.h"
 #include "store/store.h"
 
 typedef struct hr_backend hr_backend;
@@ -122,6 +123,7 @@ typedef struct hr_attention {
     /* The rows are the batch's wanted ones, and attend to what `layer` has appended before. They
      * have no k, v or k_norm. */
     bool borrows;
+    bool only_appends; /* q holds nothing, and `out` is not written */
     uint32_t layer;
     hr_buffer q, k, v; /* overwritten; v may be k, if it is normed */
     hr_buffer out;
@@ -266,7 +268,7 @@ struct hr_backend {
 typedef struct hr_backend_options {
     const char *isa; /* NULL or "auto" for the best */
     uint32_t threads;
-    hr_type kv;
+    hr_kv_types kv;
     uint32_t draft;        /* most tentative rows in a run */
     uint32_t hidden_width; /* of the rows to keep for a drafter; 0 for none */
     bool draft_layer;      /* one more attention layer follows the trunk's */

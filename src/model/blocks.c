@@ -102,7 +102,7 @@ void hr_run_attention(hr_pass *pass, const hr_geometry *g, uint32_t layer,
     size_t count = 1;
     if (w->k) in[count++] = into_new(pass, w->k, x);
     if (w->v) in[count++] = into_new(pass, w->v, x);
-    project(pass, normed(x, w->norm, g), in, count);
+    project(pass, normed(x, w->norm, g), in + pass->only_appends, count - pass->only_appends);
 
     hr_attention op = {.shape = hr_attention_of(g, layer),
                        .q_norm = w->q_norm,
@@ -111,6 +111,7 @@ void hr_run_attention(hr_pass *pass, const hr_geometry *g, uint32_t layer,
                        .gated = w->gated,
                        .norm_values = w->norm_values,
                        .borrows = hr_lender(g, layer) != layer,
+                       .only_appends = pass->only_appends,
                        .layer = hr_lender(g, layer),
                        .q = in[0].out,
                        .k = in[1].out,
@@ -121,7 +122,7 @@ void hr_run_attention(hr_pass *pass, const hr_geometry *g, uint32_t layer,
         attend_sparse(pass, g, w, op, x);
     else
         pass->backend->attend(pass, &op);
-    project_result(pass, g, w->out, (hr_input){.rows = op.out}, x, out);
+    if (!op.only_appends) project_result(pass, g, w->out, (hr_input){.rows = op.out}, x, out);
 }
 
 /* ---- Gated delta net ----------------------------------------------------------------------- */

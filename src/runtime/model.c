@@ -1,7 +1,9 @@
 /* Opening a model: headers, then the plan, and only then the weights. */
 #include "runtime/model.h"
 
+#include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <strings.h>
 
 #include "base/machine.h"
@@ -25,14 +27,36 @@ static bool at_most(const char *flag, uint32_t value, uint32_t most, hr_error *e
     return value <= most || hr_fail(err, HR_ERROR_ARGUMENT, "%s is at most %u", flag, most);
 }
 
+static bool find_kv_type(const char *name, size_t length, hr_kv_type *type) {
+    for (*type = 0; *type < HR_KV_TYPES; ++*type)
+        if (strlen(hr_kv_infos[*type].name) == length &&
+            strncasecmp(name, hr_kv_infos[*type].name, length) == 0)
+            return true;
+    return false;
+}
+
+static bool choose_kv(hr_model *model, const char *text, hr_error *err) {
+    hr_kv_types *kv = &model->kv;
+    size_t comma = strcspn(text, ",");
+    const char *values = text[comma] ? text + comma + 1 : text;
+    if (!find_kv_type(text, comma, &kv->keys) || !find_kv_type(values, strlen(values), &kv->values))
+        return hr_fail(err, HR_ERROR_ARGUMENT,
+                       "--kv cannot be \"%s\"; use f16, f32, q8, tq4, tq3 or tq2, or one for keys "
+                       "and one for values, like q8,tq4",
+                       text);
+    snprintf(model->kv_name, sizeof model->kv_name, kv->keys == kv->values ? "%s" : "%s,%s",
+             hr_kv_infos[kv->keys].name, hr_kv_infos[kv->values].name);
+    return true;
+}
+
 static bool check_options(hr_model *model, const hr_model_options *o, hr_reader_kind *reader,
                           hr_error *err) {
     static const char *const devices[] = {"auto", "cpu", "cuda", NULL};
-    static const char *const kvs[] = {"f16", "f32", NULL};
+
     static const char *const readers[] = {"auto", "uring", "pread", NULL};
-    int device, kv, kind;
+    int device, kind;
     if (!hr_choose("--device", o->device, devices, "auto or cpu", &device, err) ||
-        !hr_choose("--kv", o->kv, kvs, "f16 or f32", &kv, err) ||
+        !choose_kv(model, o->kv ? o->kv : "f16", err) ||
         !hr_choose("--reader", o->reader, readers, "auto, uring or pread", &kind, err) ||
         !at_most("--threads", o->threads, HR_MAX_THREADS, err) ||
         !at_most("--ctx", o->context, MAX_CONTEXT, err) ||
@@ -43,7 +67,7 @@ static bool check_options(hr_model *model, const hr_model_options *o, hr_reader_
         return hr_fail(err, HR_ERROR_UNSUPPORTED,
                        "this build has no CUDA back end; use --device cpu");
     *reader = (hr_reader_kind)kind;
-    model->kv = kv ? HR_F32 : HR_F16;
+
     model->threads = o->threads ? o->threads : hr_usable_cores("");
     model->progress = o->progress;
     model->progress_user = o->progress_user;

@@ -23,7 +23,8 @@ struct hr_model {
     hr_streaming streaming;
     hr_network network;
     hr_backend *backend;
-    hr_type kv;
+    hr_kv_types kv;
+    char kv_name[8];
     uint32_t threads;
     hr_progress_fn *progress;
     void *progress_user;

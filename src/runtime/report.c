@@ -47,7 +47,7 @@ void hr_model_get_info(const hr_model *model, hr_model_info *info) {
         .format = formats[hr_source_format(model->source)],
         .device = model->backend->device,
         .isa = model->backend->isa,
-        .kv = model->kv == HR_F16 ? "f16" : "f32",
+        .kv = model->kv_name,
         .reader = hr_reader_name(model->store.reader),
         .layers = g->layers,
         .width = g->width,

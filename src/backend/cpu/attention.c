@@ -36,18 +36,8 @@ typedef struct run_job {
     uint32_t first_page, pages;
 } run_job;
 
-/* A head's part of a page: its keys, then its values. */
-static size_t keys_bytes(const hr_cpu *cpu, const hr_attention_shape *shape) {
-    return (size_t)shape->head_size * HR_PAGE * (cpu->halves ? sizeof(uint16_t) : sizeof(float));
-}
-
-static size_t head_bytes(const hr_cpu *cpu, const hr_attention_shape *shape) {
-    size_t keys = keys_bytes(cpu, shape);
-    return keys + keys / shape->head_size * hr_round_up(shape->head_size, HR_STRIP);
-}
-
 size_t hr_cpu_page_bytes(const hr_cpu *cpu, const hr_attention_shape *shape) {
-    return shape->kv_heads * head_bytes(cpu, shape);
+    return shape->kv_heads * hr_head_bytes(cpu, shape->head_size);
 }
 
 /* A layer that lends has no ring: its borrowers come to a batch's first rows after its last. */
@@ -65,30 +55,10 @@ static uint8_t *keys_at(const run_job *job, size_t page, size_t kv_head) {
         ring ? state->recurrent + page % ring * hr_cpu_page_bytes(job->cpu, job->op->shape)
              : state->pages[page];
     return start + job->cpu->backend.state.offset[job->op->layer] +
-           kv_head * head_bytes(job->cpu, job->op->shape);
+           kv_head * hr_head_bytes(job->cpu, job->op->shape->head_size);
 }
 
 /* ---- Appending ----------------------------------------------------------------------------- */
-
-static void append_head(const run_job *job, uint8_t *keys, size_t at, const float *k,
-                        const float *v) {
-    size_t size = job->op->shape->head_size;
-    uint8_t *values = keys + keys_bytes(job->cpu, job->op->shape);
-    if (!job->cpu->halves) {
-        for (size_t d = 0; d < size; d++) {
-            ((float *)keys)[hr_strip_index(size, d, at)] = k[d];
-            ((float *)values)[hr_strip_index(HR_PAGE, at, d)] = v[d];
-        }
-        return;
-    }
-    uint16_t halves[HR_MAX_HEAD_SIZE];
-    job->cpu->kernels.to_halves(halves, k, size);
-    for (size_t d = 0; d < size; d++)
-        ((uint16_t *)keys)[hr_strip_index(size, d, at)] = halves[d];
-    for (size_t d = 0; d < size; d += HR_STRIP)
-        job->cpu->kernels.to_halves((uint16_t *)values + hr_strip_index(HR_PAGE, at, d), v + d,
-                                    HR_MIN(size - d, HR_STRIP));
-}
 
 static void append_row(const run_job *job, uint32_t row) {
     const hr_attention *op = job->op;
@@ -108,7 +78,8 @@ static void append_row(const run_job *job, uint32_t row) {
             v = normed;
         }
         hr_norm_and_turn(job->cpu, op, k, shape->head_size, op->k_norm, &by);
-        append_head(job, keys_at(job, position / HR_PAGE, head), position % HR_PAGE, k, v);
+        hr_append_head(job->cpu, keys_at(job, position / HR_PAGE, head), shape->head_size,
+                       position % HR_PAGE, k, v);
     }
 }
 
@@ -142,15 +113,12 @@ static void attend_block(const run_job *job, uint32_t kv_head, uint32_t block, u
                          uint8_t *partials) {
     const float *queries[HR_PAGE_QUERIES];
     uint32_t visible[HR_PAGE_QUERIES], skipped[HR_PAGE_QUERIES], start = page * HR_PAGE;
-    const uint8_t *keys = keys_at(job, page, kv_head);
-    hr_page_job work = {.keys = keys,
-                        .values = keys + keys_bytes(job->cpu, job->op->shape),
-                        .halves = job->cpu->halves,
-                        .head_size = job->op->shape->head_size,
-                        .queries = queries,
-                        .visible = visible,
-                        .partials = partials,
-                        .expired = skipped};
+    hr_page_job work =
+        hr_head_job(job->cpu, keys_at(job, page, kv_head), job->op->shape->head_size);
+    work.queries = queries;
+    work.visible = visible;
+    work.expired = skipped;
+    work.partials = partials;
     uint32_t first = block * HR_PAGE_QUERIES;
     for (uint32_t i = first; i < HR_MIN(job->queries, first + HR_PAGE_QUERIES); i++) {
         if (expired(job, i) >= start + HR_PAGE) break;
@@ -218,6 +186,7 @@ static void attend_run(run_job *job, uint8_t *scratch) {
     hr_pool *pool = job->cpu->pool;
     uint32_t strips = (uint32_t)hr_div_up(job->run->position % HR_STRIP + job->run->rows, HR_STRIP);
     hr_pool_run(pool, strips, append_strip, job);
+    if (job->op->only_appends) return;
 
     uint32_t per_page = shape->kv_heads * job->queries;
     if (job->queries > SPREAD_QUERIES || 2 * per_page > SPREAD_PARTIALS) {

@@ -4,6 +4,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "backend/cpu/page.h"
+
 /* A fork and join costs about as much as one thread takes for this many floats of simple work. */
 enum { TASK_FLOATS = 4096 };
 
@@ -117,9 +119,29 @@ static void lay_out_state(hr_cpu *cpu, const hr_geometry *g, const hr_backend_op
     layout->recurrent_bytes += hr_cpu_ngram_bytes(g);
 }
 
+static bool check_kv(const hr_geometry *g, hr_kv_types kv, hr_error *err) {
+    hr_kv_type narrower = HR_MAX(kv.keys, kv.values);
+    const char *name = hr_kv_infos[narrower].name;
+    for (uint32_t layer = 0; layer < g->layers; layer++) {
+        uint32_t size = hr_attention_of(g, layer)->head_size;
+        if (!hr_kv_suits(narrower, size))
+            return hr_fail(err, HR_ERROR_UNSUPPORTED,
+                           "--kv %s needs a head size that is a power of two from 16 up, and this "
+                           "model's is %u; use --kv q8",
+                           name, size);
+    }
+    bool coded = hr_kv_is_coded(kv.keys) && hr_kv_is_coded(kv.values);
+    if (!g->index.block || (coded ? g->index.block % HR_FIELD_ROWS == 0 : kv.keys == kv.values))
+        return true;
+    return hr_fail(err, HR_ERROR_UNSUPPORTED,
+                   "sparse attention needs one float type for --kv, or compressed keys and values "
+                   "both, in blocks of %d tokens or a multiple",
+                   HR_FIELD_ROWS);
+}
+
 hr_backend *hr_cpu_backend(const hr_geometry *geometry, hr_store *store,
                            const hr_backend_options *options, hr_error *err) {
-    hr_cpu *cpu = hr_alloc(1, sizeof *cpu, err);
+    hr_cpu *cpu = check_kv(geometry, options->kv, err) ? hr_alloc(1, sizeof *cpu, err) : NULL;
     if (!cpu) return NULL;
     if (!hr_kernels_init(&cpu->kernels, options->isa, err) ||
         !(cpu->pool = hr_pool_create(options->threads, err))) {
@@ -129,7 +151,8 @@ hr_backend *hr_cpu_backend(const hr_geometry *geometry, hr_store *store,
     cpu->store = store;
     cpu->draft = options->draft;
     cpu->threads = options->threads;
-    cpu->halves = options->kv == HR_F16;
+    cpu->kv = options->kv;
+    cpu->halves = options->kv.keys != HR_KV_F32;
     cpu->backend = (hr_backend){.device = "cpu",
                                 .isa = cpu->kernels.name,
                                 .destroy = destroy,

@@ -14,9 +14,10 @@ typedef struct hr_cpu {
     hr_store *store;
     hr_pool *pool;
     uint32_t threads;
-    uint32_t draft;                     /* most tentative rows in a run */
-    size_t hidden_offset;               /* of a drafter's rows in the recurrent state */
-    bool halves;                        /* keys and values are f16 */
+    uint32_t draft;       /* most tentative rows in a run */
+    size_t hidden_offset; /* of a drafter's rows in the recurrent state */
+    hr_kv_types kv;
+    bool halves;                        /* keys that are floats, the index's too, are f16 */
     uint32_t ring_pages[HR_MAX_LAYERS]; /* 0 for a layer that keeps every position */
     size_t ngram_offset; /* of the n-gram convolution's inputs in the recurrent state */
 } hr_cpu;

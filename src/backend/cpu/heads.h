@@ -3,6 +3,7 @@
 #define HR_CPU_HEADS_H
 
 #include "backend/cpu/cpu.h"
+#include "backend/cpu/page.h"
 
 typedef struct hr_rotation {
     float cos[HR_MAX_HEAD_SIZE / 2], sin[HR_MAX_HEAD_SIZE / 2];
@@ -21,6 +22,12 @@ static inline float *hr_query(const hr_attention *op, size_t row, size_t head) {
 /* Norms, turns and scales a row's queries in place. */
 void hr_prepare_queries(const hr_cpu *cpu, const hr_attention *op, size_t row,
                         const hr_rotation *by);
+
+/* A head's part of a page is its keys, then its values. */
+size_t hr_head_bytes(const hr_cpu *cpu, size_t size);
+void hr_append_head(const hr_cpu *cpu, uint8_t *head, size_t size, size_t at, const float *key,
+                    const float *value);
+hr_page_job hr_head_job(const hr_cpu *cpu, const uint8_t *head, size_t size);
 
 void hr_fold_partial(const hr_cpu *cpu, hr_partial *total, const hr_partial *part, size_t size);
 

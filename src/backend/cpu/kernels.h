@@ -7,6 +7,7 @@
 #ifndef HR_CPU_KERNELS_H
 #define HR_CPU_KERNELS_H
 
+#include "quant/kv.h"
 #include "quant/types.h"
 
 /* ---- Inputs of products --------------------------------------------------------------------
@@ -98,10 +99,11 @@ static inline size_t hr_partial_bytes(size_t head_size) {
     return sizeof(hr_partial) + hr_round_up(head_size, HR_STRIP) * sizeof(float);
 }
 
-/* One head's page: keys are [head_size, HR_PAGE] and values [HR_PAGE, head_size], in strips. */
+/* One head's page, as page.h lays it out. With coded keys the queries come rotated, and with coded
+ * values so do the partials. */
 typedef struct hr_page_job {
     const void *keys, *values;
-    bool halves; /* f16, not f32 */
+    hr_kv_types types;
     size_t head_size, query_count;
     const float *const *queries; /* scaled already */
     const uint32_t *visible;     /* positions that each query sees: 1 or more, never falling */

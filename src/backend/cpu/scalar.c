@@ -2,7 +2,7 @@
 #include <math.h>
 #include <string.h>
 
-#include "backend/cpu/kernels.h"
+#include "backend/cpu/page.h"
 #include "quant/half.h"
 
 static void quantise_block(hr_form form, const float *x, uint8_t *out) {
@@ -118,8 +118,7 @@ static void attend_query(const hr_page_job *job, const float *query, size_t firs
     for (size_t p = first; p < visible; p++) {
         scores[p] = 0;
         for (size_t d = 0; d < job->head_size; d++)
-            scores[p] +=
-                query[d] * item(job->halves, job->keys, hr_strip_index(job->head_size, d, p));
+            scores[p] += query[d] * hr_key_at(job->types.keys, job->keys, job->head_size, p, d);
         out->max = fmaxf(out->max, scores[p]);
     }
     size_t width = hr_round_up(job->head_size, HR_STRIP);
@@ -129,8 +128,7 @@ static void attend_query(const hr_page_job *job, const float *query, size_t firs
         float weight = expf(scores[p] - out->max);
         out->sum += weight;
         for (size_t d = 0; d < width; d++)
-            out->values[d] +=
-                weight * item(job->halves, job->values, hr_strip_index(HR_PAGE, p, d));
+            out->values[d] += weight * hr_value_at(job->types.values, job->values, p, d);
     }
 }
 

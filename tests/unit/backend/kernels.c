@@ -195,12 +195,24 @@ static void rows(void **state) {
     assert_true(isnan(out[5]));
 }
 
-static void check_attention(pair *p, hr_type type, uint32_t size, size_t count, uint32_t seen,
+/* Returns the page's two parts, each fenced. */
+static hr_page_job random_page(pair *p, hr_kv_types types, size_t size) {
+    uint8_t *keys = fenced(&p->fence, hr_keys_bytes(types.keys, size));
+    uint8_t *values = fenced(&p->fence, hr_values_bytes(types.values, size));
+    memset(values, 0, hr_values_bytes(types.values, size));
+    const float *x = random_floats(&p->fence, 2 * size * HR_PAGE, 1, &p->seed);
+    for (size_t at = 0; at < HR_PAGE; at++, x += 2 * size) {
+        hr_store_key(&p->fast, types.keys, keys, size, at, x);
+        hr_store_value(&p->fast, types.values, values, size, at, x + size);
+    }
+    return (hr_page_job){.keys = keys, .values = values, .types = types, .head_size = size};
+}
+
+static void check_attention(pair *p, hr_kv_types types, uint32_t size, size_t count, uint32_t seen,
                             bool sliding) {
-    hr_layout page = {type, type, HR_PAGE, (uint32_t)hr_round_up(size, HR_STRIP)};
-    hr_matrix keys = random_matrix(&p->fence, page, RANDOM, &p->seed),
-              values = random_matrix(&p->fence, page, RANDOM, &p->seed);
-    size_t page_bytes = hr_layout_bytes(&page), bytes = hr_partial_bytes(size);
+    /* Against codes, floats are rounded to 15 bits; a score adds up 256 such errors. */
+    float tolerance = hr_kv_is_coded(types.keys) || hr_kv_is_coded(types.values) ? 5e-4F : 2e-5F;
+    size_t bytes = hr_partial_bytes(size);
     const float *q = random_floats(&p->fence, count * size, 1, &p->seed), *queries[HR_PAGE_QUERIES];
     uint32_t visible[HR_PAGE_QUERIES], expired[HR_PAGE_QUERIES];
     for (size_t i = 0; i < count; i++) {
@@ -208,15 +220,11 @@ static void check_attention(pair *p, hr_type type, uint32_t size, size_t count, 
         visible[i] = (uint32_t)HR_MIN(seen + i * 3 / 2, HR_PAGE);
         expired[i] = sliding ? visible[i] - 1 - seen / 3 : 0;
     }
-    hr_page_job job = {memcpy(fenced(&p->fence, page_bytes), keys.plane[0], page_bytes),
-                       memcpy(fenced(&p->fence, page_bytes), values.plane[0], page_bytes),
-                       type == HR_F16,
-                       size,
-                       count,
-                       queries,
-                       visible,
-                       NULL,
-                       sliding ? expired : NULL};
+    hr_page_job job = random_page(p, types, size);
+    job.query_count = count;
+    job.queries = queries;
+    job.visible = visible;
+    job.expired = sliding ? expired : NULL;
     uint8_t *got = job.partials = fenced(&p->fence, count * bytes);
     p->fast.attend_page(&job);
     uint8_t *want = job.partials = fenced(&p->fence, count * bytes);
@@ -224,8 +232,8 @@ static void check_attention(pair *p, hr_type type, uint32_t size, size_t count, 
     job.partials = fenced(&p->fence, bytes);
     for (job.query_count = 1; count--; job.queries++, job.visible++, got += bytes, want += bytes) {
         const hr_partial *a = (hr_partial *)got, *b = (hr_partial *)want;
-        assert_true(fabsf(a->max - b->max) < 2e-5F && fabsf(a->sum / b->sum - 1) < 2e-5F);
-        assert_close("attention", a->values, b->values, size, 2e-5F);
+        assert_true(fabsf(a->max - b->max) < tolerance && fabsf(a->sum / b->sum - 1) < tolerance);
+        assert_close("attention", a->values, b->values, size, tolerance);
         p->fast.attend_page(&job);
         assert_memory_equal(job.partials, got, bytes);
         if (sliding) job.expired++;
@@ -237,9 +245,13 @@ static void attention(void **state) {
     static const uint32_t cases[][3] = {
         {24, 1, 1}, {64, 8, 256}, {80, 11, 17}, {256, 7, 250}, {40, HR_PAGE_QUERIES, 100}};
     pair p = kernels_for(state);
-    for (size_t i = 0; i < 4 * HR_COUNT(cases); i++)
-        check_attention(&p, i % 2 ? HR_F32 : HR_F16, cases[i / 4][0], cases[i / 4][1],
-                        cases[i / 4][2], i & 2);
+    static const hr_kv_types types[] = {{HR_KV_F16, HR_KV_F16}, {HR_KV_F32, HR_KV_F32},
+                                        {HR_KV_Q8, HR_KV_TQ4},  {HR_KV_TQ4, HR_KV_TQ3},
+                                        {HR_KV_TQ3, HR_KV_TQ2}, {HR_KV_TQ2, HR_KV_F16},
+                                        {HR_KV_F32, HR_KV_Q8}};
+    for (size_t t = 0; t < HR_COUNT(types); t++)
+        for (size_t i = 0; i < 2 * HR_COUNT(cases); i++)
+            check_attention(&p, types[t], cases[i / 2][0], cases[i / 2][1], cases[i / 2][2], i % 2);
 }
 
 static void check_delta(pair *p, size_t keys, size_t size, size_t tokens) {

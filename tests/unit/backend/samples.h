@@ -8,7 +8,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "backend/cpu/kernels.h"
+#include "backend/cpu/page.h"
 #include "base/pages.h"
 #include "quant/half.h"
 #include "store/weights.h"

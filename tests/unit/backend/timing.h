@@ -75,13 +75,17 @@ static void time_product(const hr_kernels *k, hr_type type, double limit) {
     check_and_free(&f);
 }
 
-static void time_attention(const hr_kernels *k, size_t count) {
-    enum { SIZE = 256, PAGE_BYTES = sizeof(uint16_t) * 2 * SIZE * HR_PAGE };
+static void time_attention(const hr_kernels *k, hr_kv_type type, size_t count) {
+    enum { SIZE = 256 };
     fence f = {0};
     uint64_t seed = 1;
-    size_t pages = COLD_BYTES / PAGE_BYTES / (count > 8 ? 8 : 1);
-    hr_matrix kv = random_matrix(
-        &f, (hr_layout){HR_F16, HR_F16, (uint32_t)pages * 2 * HR_PAGE, SIZE}, RANDOM, &seed);
+    size_t half = hr_keys_bytes(type, SIZE), pages = COLD_BYTES / (2 * half) / (count > 8 ? 8 : 1);
+    uint8_t *kv = fenced(&f, pages * 2 * half);
+    const float *x = random_floats(&f, (size_t)HR_PAGE * SIZE, 1, &seed);
+    for (size_t at = 0; at < HR_PAGE; at++)
+        hr_store_key(k, type, kv, SIZE, at, x + at * SIZE);
+    for (size_t i = 1; i < 2 * pages; i++)
+        memcpy(kv + i * half, kv, half);
     const float *q = random_floats(&f, count * SIZE, 0.1F, &seed), *queries[HR_PAGE_QUERIES];
     uint32_t visible[HR_PAGE_QUERIES];
     for (size_t i = 0; i < count; i++) {
@@ -89,14 +93,15 @@ static void time_attention(const hr_kernels *k, size_t count) {
         visible[i] = HR_PAGE;
     }
     uint8_t *partials = fenced(&f, count * hr_partial_bytes(SIZE));
-    double seconds = BEST_SECONDS(for (size_t p = 0; p < pages; p++) {
-                         const uint8_t *keys = kv.plane[HR_CODES] + p * PAGE_BYTES;
-                         k->attend_page(&(hr_page_job){keys, keys + PAGE_BYTES / 2, true, SIZE,
-                                                       count, queries, visible, partials, NULL});
-                     }) /
-                     (double)pages;
-    printf("attention, %zu queries: %.1f GB/s, %.0f GOP/s\n", count, PAGE_BYTES / seconds / 1e9,
-           (double)(count * PAGE_BYTES) / seconds / 1e9);
+    double seconds =
+        BEST_SECONDS(for (size_t p = 0; p < pages; p++) {
+            const uint8_t *keys = kv + p * 2 * half;
+            k->attend_page(&(hr_page_job){
+                keys, keys + half, {type, type}, SIZE, count, queries, visible, partials, NULL});
+        }) /
+        (double)pages;
+    printf("attention, %s, %zu queries: %.1f GB/s, %.0f GOP/s\n", hr_kv_infos[type].name, count,
+           2 * (double)half / seconds / 1e9, (double)(count * 4 * SIZE * HR_PAGE) / seconds / 1e9);
     check_and_free(&f);
 }
 
@@ -163,8 +168,10 @@ static int time_kernels(const char *isa, char **names, int name_count) {
             wanted |= strcasecmp(names[i], hr_types[type].name) == 0;
         if (wanted) time_product(&k, type, limit);
     }
-    time_attention(&k, 8);
-    time_attention(&k, HR_PAGE_QUERIES);
+    for (hr_kv_type type = 0; type < HR_KV_TYPES; type++) {
+        time_attention(&k, type, 8);
+        time_attention(&k, type, HR_PAGE_QUERIES);
+    }
     time_delta(&k, 1);
     time_delta(&k, 16);
     if (name_count == 0) time_rows(&k);

@@ -1,6 +1,6 @@
 /* Attention over one page. Scores and weighted values are the same small product: a few rows of
  * floats times a strip, summed down the strip in order. */
-#include "backend/cpu/simd/softmax.h"
+#include "backend/cpu/simd/codes.h"
 
 typedef struct strip_job {
     const float *const *rows;
@@ -75,28 +75,90 @@ static void multiply_strips(bool halves, strip_job job, size_t count, size_t hei
     }
 }
 
-static void attend_page(const hr_page_job *job) {
+/* A page from `start` on: the strips before, which no query sees, would only add zeros. */
+typedef struct page_work {
+    const hr_page_job *job;
+    size_t start, depth;
     _Alignas(64) float scores[HR_PAGE_QUERIES][SCORE_STRIDE];
-    const float *weights[HR_PAGE_QUERIES];
-    size_t count = job->query_count, size = job->head_size, item = item_bytes(job->halves);
-    size_t partial_bytes = hr_partial_bytes(size);
-    /* Strips that no query sees would only add zeros. */
-    size_t start = job->expired ? job->expired[0] / HR_STRIP * HR_STRIP : 0;
-    size_t depth = job->visible[count - 1] - start;
-    const uint8_t *first_key = (const uint8_t *)job->keys + start * size * item;
-    const uint8_t *first_value = (const uint8_t *)job->values + start * HR_STRIP * item;
 
-    strip_job keys = {job->queries, count, size, first_key, scores[0], SCORE_STRIDE, NULL, 0};
-    multiply_strips(job->halves, keys, hr_div_up(depth, HR_STRIP), size);
-    for (size_t i = 0; i < count; i++) {
-        softmax(scores[i], job->expired ? job->expired[i] - start : 0, job->visible[i] - start,
-                depth, (hr_partial *)(job->partials + i * partial_bytes));
-        weights[i] = scores[i];
+} page_work;
+
+static size_t first_seen(const page_work *w, size_t query) {
+    return w->job->expired ? w->job->expired[query] - w->start : 0;
+}
+
+/* Multiplies what a query sees by the positions' scales. The others may hold anything. */
+static void apply_scales(page_work *w, size_t query, const void *coded) {
+    const float *scales = (const float *)coded + w->start;
+    float *x = w->scores[query];
+    size_t p = first_seen(w, query), end = w->job->visible[query] - w->start;
+    for (; p + LANES <= end; p += LANES)
+        store(x + p, load(x + p) * load(scales + p));
+    for (; p < end; p++)
+        x[p] *= scales[p];
+}
+
+static const uint32_t *codes_at(hr_kv_type type, const void *coded, size_t rows, size_t row,
+                                size_t column) {
+    return (const uint32_t *)((const uint8_t *)coded + HR_SCALES_BYTES) +
+           hr_group_index(hr_kv_infos[type].bits, rows, row, column);
+}
+
+static void score(page_work *w) {
+    const hr_page_job *job = w->job;
+    hr_kv_type type = job->types.keys;
+    size_t count = job->query_count, size = job->head_size, strips = hr_div_up(w->depth, HR_STRIP);
+    if (!hr_kv_is_coded(type)) {
+        const uint8_t *first =
+            (const uint8_t *)job->keys + w->start * size * item_bytes(type == HR_KV_F16);
+        strip_job keys = {job->queries, count, size, first, w->scores[0], SCORE_STRIDE, NULL, 0};
+        multiply_strips(type == HR_KV_F16, keys, strips, size);
+        return;
     }
+
+    const uint32_t *first = codes_at(type, job->keys, size, 0, w->start);
+    multiply_codes(
+        (code_job){type, job->queries, count, size, first, w->scores[0], SCORE_STRIDE, NULL},
+        strips, size);
+    for (size_t i = 0; i < count; i++)
+        apply_scales(w, i, job->keys);
+}
+
+static void add_values(page_work *w) {
+    const hr_page_job *job = w->job;
+    hr_kv_type type = job->types.values;
+    size_t count = job->query_count, strips = hr_div_up(job->head_size, HR_STRIP);
+    size_t stride = hr_partial_bytes(job->head_size) / sizeof(float);
     float *out = ((hr_partial *)job->partials)->values;
-    strip_job values = {weights, count, depth, first_value, out, partial_bytes / sizeof(float),
-                        NULL,    0};
-    multiply_strips(job->halves, values, hr_div_up(size, HR_STRIP), HR_PAGE);
+    const float *weights[HR_PAGE_QUERIES];
+    for (size_t i = 0; i < count; i++)
+        weights[i] = w->scores[i];
+    if (!hr_kv_is_coded(type)) {
+        const uint8_t *first =
+            (const uint8_t *)job->values + w->start * HR_STRIP * item_bytes(type == HR_KV_F16);
+        multiply_strips(type == HR_KV_F16,
+                        (strip_job){weights, count, w->depth, first, out, stride, NULL, 0}, strips,
+                        HR_PAGE);
+        return;
+    }
+
+    for (size_t i = 0; i < count; i++)
+        apply_scales(w, i, job->values);
+    const uint32_t *first = codes_at(type, job->values, HR_PAGE, w->start, 0);
+    multiply_codes((code_job){type, weights, count, w->depth, first, out, stride, NULL}, strips,
+                   HR_PAGE);
+}
+
+static void attend_page(const hr_page_job *job) {
+    page_work w;
+    w.job = job;
+    w.start = job->expired ? job->expired[0] / HR_STRIP * HR_STRIP : 0;
+    w.depth = job->visible[job->query_count - 1] - w.start;
+    score(&w);
+    for (size_t i = 0; i < job->query_count; i++)
+        softmax(w.scores[i], first_seen(&w, i), job->visible[i] - w.start, w.depth,
+                (hr_partial *)(job->partials + i * hr_partial_bytes(job->head_size)));
+    add_values(&w);
 }
 
 void ISA(attention)(hr_kernels *kernels) {
