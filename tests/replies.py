@@ -111,6 +111,7 @@ class Dialect:
         (folder / "config.json").write_text("{}")
         (folder / "chat_template.jinja").write_text(template)
         self.marker, self.longest = any_of(self.markers), any_of(self.ids)
+        self.spellings = {i: piece for piece, i in (self.ids | self.markers).items()}
         self.command = [*driver, folder]
 
     def encode(self, text, longest=False):
@@ -125,6 +126,9 @@ class Dialect:
                 else map(self.ids.get, (self.longest if longest else BYTE).findall(part))
             )
         ]
+
+    def decode(self, tokens):
+        return b"".join(map(self.spellings.get, tokens))
 
     def follow_all(self, requests):
         lines = []

@@ -98,7 +98,7 @@ def test_random_walks_fit_the_schema(dialects):
         assert Draft202012Validator(request["schema"]).is_valid(json.loads(reply.text)), request
 
 
-@pytest.mark.parametrize("dialect", ["xml", "json", "gemma", "list"])
+@pytest.mark.parametrize("dialect", ["xml", "json", "gemma", "list", "plain"])
 def test_random_walks_make_calls_that_fit(dialects, dialect):
     rng, requests = random.Random(dialect), []
     for _ in range(150):
@@ -231,4 +231,3 @@ def test_a_call_that_cannot_be_made_is_refused(dialects):
     assert "not among" in dialects["xml"].follow(tools=tools, tool="g").error
     assert "cannot spell" in dialects["xml"].follow(tools=tools, tool="a>b").error
     assert "no tool" in dialects["xml"].follow(tool_use=REQUIRED).error
-    assert "no known way" in dialects["plain"].follow(tools=tools, tool="f").error

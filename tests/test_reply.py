@@ -17,6 +17,8 @@ GRIND = record(
     grade={"$ref": "#/$defs/grade"},
 ) | {"$defs": {"grade": {"enum": ["1", "2"]}}}
 TOOLS = [tool("grind", GRIND), tool("rest", {})]
+CLOSERS = dict.fromkeys(["xml", "json", "plain"], b"</tool_call>")
+CLOSERS |= {"gemma": b"<tool_call|>", "list": b"},"}
 THINKING = "<|im_start|>assistant\n<think>\n"
 
 
@@ -107,6 +109,13 @@ CASES = {
         '<|tool_call|>[{"name": "rest", "arguments": {}}, {"name":"grind","arguments":{"kg":1}}]',
         calls=[("rest", {}), ("grind", {"kg": 1})],
     ),
+    "granite in letters": call("list", '<tool_call>[{"name": "grind", "arguments": {}}]'),
+    "in letters": case(
+        "plain",
+        "a<<tool " + tagged('{"name": "grind", "arguments": {"a": "</tool_call></"}}') + "<b",
+        text="a<<tool<b",
+        calls=[("grind", {"a": "</tool_call></"})],
+    ),
     "no call after all": case(
         "xml", "<tool_call>Hm</tool_call>!", text="<tool_call>Hm</tool_call>!"
     ),
@@ -128,13 +137,14 @@ def test_whole_and_cut_at_every_place(dialects, name):
         for end, cut in enumerate(cuts):
             assert cut.ending == "cut" or "<|tool_response>" in output
             assert whole.reasoning.startswith(cut.reasoning.rstrip("\ufffd"))
+            closed = model.decode(tokens[:end]).count(CLOSERS[dialect])
+            assert cut.finished <= closed
+            if dialect in ("plain", "list"):
+                continue  # part of a spelled marker is text, if the reply is cut there
             assert whole.text.startswith(cut.text.rstrip("\ufffd\n"))
             for part, full in zip(cut.begun, whole.begun, strict=False):
                 assert part.name == full.name
                 assert full.text.startswith(part.text.rstrip("\ufffd"))
-            closers = [model.markers.get(m) for m in (b"</tool_call>", b"<tool_call|>")]
-            closed = sum(token in closers for token in tokens[:end])
-            assert cut.finished <= (closed if dialect != "list" else len(whole.calls) - 1)
 
 
 def test_a_string_streams_as_it_is_written(dialects):

@@ -7,6 +7,7 @@ hr_room(text
           jinja/vm.c
           grammar/compile.c grammar/form.c grammar/grammar.c grammar/keywords.c grammar/lexicon.c
           grammar/matcher.c grammar/number.c grammar/program.c grammar/spelling.c
-          reply/call.c reply/dialect.c reply/prose.c reply/reply.c reply/schema.c reply/value.c
+          reply/call.c reply/dialect.c reply/options.c reply/prose.c reply/reply.c
+          reply/schema.c reply/value.c
   USES hr_format
   PACKAGES libpcre2-8 libutf8proc libxxhash)

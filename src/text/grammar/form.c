@@ -46,6 +46,11 @@ static hr_pc list_of_calls(const hr_speller *speller, const hr_form *form) {
     return hr_emit_space(program, hr_spell_opening(speller, "[", call));
 }
 
+static hr_pc marker(hr_program *program, hr_token token, const char *spelling, hr_pc next) {
+    return token == HR_NO_TOKEN ? hr_emit_text(program, spelling, next)
+                                : hr_emit_marker(program, token, next);
+}
+
 static hr_pc calls(hr_program *program, const hr_dialect *dialect, const hr_form *form) {
     hr_speller speller = {program, dialect->quote, dialect->syntax == HR_SYNTAX_XML};
     if (dialect->syntax == HR_SYNTAX_LIST)
@@ -53,7 +58,7 @@ static hr_pc calls(hr_program *program, const hr_dialect *dialect, const hr_form
 
     hr_pc call = hr_emit_label(program);
     hr_pc pc = hr_emit_fork(program, HR_DONE, hr_emit_optional(program, "\n", call));
-    pc = hr_emit_marker(program, dialect->close_call, pc);
+    pc = marker(program, dialect->close_call, HR_CLOSE_CALL, pc);
     if (dialect->syntax == HR_SYNTAX_GEMMA) {
         pc = hr_emit_text(program, "call:", any_call(&speller, form, pc));
     } else if (speller.xml) {
@@ -62,7 +67,7 @@ static hr_pc calls(hr_program *program, const hr_dialect *dialect, const hr_form
     } else {
         pc = hr_emit_space(program, json_call(&speller, form, hr_emit_space(program, pc)));
     }
-    return hr_place_label(program, call, hr_emit_marker(program, dialect->open_call, pc));
+    return hr_place_label(program, call, marker(program, dialect->open_call, HR_OPEN_CALL, pc));
 }
 
 hr_pc hr_compile_form(hr_program *program, const hr_dialect *dialect, const hr_form *form) {

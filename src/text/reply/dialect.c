@@ -33,7 +33,7 @@ static bool find(const hr_tokenizer *tokenizer, const char *spelling, hr_token *
 }
 
 hr_dialect hr_dialect_of(const hr_tokenizer *tokenizer, bool raw) {
-    hr_dialect dialect = {HR_NO_TOKEN, HR_NO_TOKEN, "", HR_NO_TOKEN, HR_NO_TOKEN, HR_NO_TOKEN, 0};
+    hr_dialect dialect = {HR_NO_TOKEN, HR_NO_TOKEN, "", HR_NO_TOKEN, HR_NO_TOKEN, HR_NO_TOKEN, HR_SYNTAX_JSON, !raw};
     if (raw) return dialect;
     for (size_t i = 0; i < HR_COUNT(reasonings); i++) {
         hr_dialect found = dialect;
@@ -47,6 +47,7 @@ hr_dialect hr_dialect_of(const hr_tokenizer *tokenizer, bool raw) {
     for (size_t i = 0; i < HR_COUNT(calls); i++) {
         hr_dialect found = dialect;
         found.syntax = calls[i].syntax;
+        found.spelled = !calls[i].close;
         if (templates_spell(tokenizer, calls[i].sign) &&
             find(tokenizer, calls[i].open, &found.open_call) &&
             find(tokenizer, calls[i].close, &found.close_call) &&

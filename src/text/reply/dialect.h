@@ -18,7 +18,12 @@ typedef struct hr_dialect {
     const char *label; /* what follows open_reasoning and is no part of the reasoning */
     hr_token open_call, close_call, quote;
     hr_syntax syntax;
+    bool spelled; /* the two words below are markers too, in any tokens */
 } hr_dialect;
+
+/* For a model without markers, which is told to write these. Granite 3.1 does so unasked. */
+#define HR_OPEN_CALL "<tool_call>"
+#define HR_CLOSE_CALL "</tool_call>"
 
 /* With `raw`, a dialect that has no markers. */
 hr_dialect hr_dialect_of(const hr_tokenizer *tokenizer, bool raw);
