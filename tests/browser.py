@@ -29,9 +29,9 @@ FLAGS = [
 
 class Browser:
     def __init__(self, program, profile):
+        shell = ["sh", "-c", 'exec "$@" 3<&0 4>&1 </dev/null >/dev/null 2>&1', "sh"]
         self.process = subprocess.Popen(
-            ["sh", "-c", 'exec "$@" 3<&0 4>&1 </dev/null >/dev/null 2>&1', "sh", program]
-            + [*FLAGS, f"--user-data-dir={profile}", "about:blank"],
+            [*shell, program, *FLAGS, f"--user-data-dir={profile}", "about:blank"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             bufsize=0,
