@@ -8,6 +8,13 @@
 
 enum { MAX_REPS = 10000, MAX_PARALLEL = 1024, WARM_UP_TOKENS = 8 };
 
+/* One session's greedy decode. */
+typedef struct decoder {
+    struct benchmark *benchmark;
+    hr_token last;
+    size_t left; /* tokens to feed */
+} decoder;
+
 typedef struct benchmark {
     const hr_settings *settings;
     hr_engine engine;
@@ -17,15 +24,13 @@ typedef struct benchmark {
     hr_session *sessions[MAX_PARALLEL];
     hr_token *ids[MAX_PARALLEL];
     size_t counts[MAX_PARALLEL];
+    decoder decoders[MAX_PARALLEL];
+    hr_step steps[MAX_PARALLEL];
     double prefill_rates[MAX_REPS], decode_rates[MAX_REPS];
 } benchmark;
 
 static hr_token random_id(benchmark *b) {
     return (hr_token)(erand48(b->random) * b->engine.info.vocabulary);
-}
-
-static bool feed(benchmark *b, hr_error *err) {
-    return hr_sessions_feed(b->sessions, (const hr_token *const *)b->ids, b->counts, b->lanes, err);
 }
 
 /* The ids are new each time: a repeated text would find its experts in the cache. */
@@ -35,15 +40,30 @@ static bool feed_random(benchmark *b, size_t count, hr_error *err) {
             b->ids[lane][i] = random_id(b);
         b->counts[lane] = count;
     }
-    return feed(b, err);
+    return hr_sessions_feed(b->sessions, (const hr_token *const *)b->ids, b->counts, b->lanes, err);
 }
 
-static void choose_next_ids(benchmark *b) {
+static bool pick(void *user, const float *logits, hr_token *token) {
+    decoder *d = user;
+    hr_engine *engine = &d->benchmark->engine;
+    double start = hr_cli_now();
+    *token = d->last =
+        logits ? hr_engine_sample(engine, d->benchmark->greedy, logits) : random_id(d->benchmark);
+    engine->decode.seconds -= hr_cli_now() - start;
+    return --d->left;
+}
+
+/* Lists the sessions that have tokens left. */
+static size_t list_steps(benchmark *b) {
+    size_t count = 0, total = b->settings->bench.gen * b->lanes, done = total;
     for (size_t lane = 0; lane < b->lanes; lane++) {
-        const float *logits = hr_session_logits(b->sessions[lane]);
-        b->ids[lane][0] = logits ? hr_engine_sample(&b->engine, b->greedy, logits) : random_id(b);
-        b->counts[lane] = 1;
+        decoder *d = &b->decoders[lane];
+        done -= d->left;
+        if (d->left)
+            b->steps[count++] = (hr_step){sizeof(hr_step), b->sessions[lane], &d->last, 1, pick, d};
     }
+    hr_terminal_progress("decoding", HR_UNIT_TOKENS, done, total);
+    return count;
 }
 
 static void rewind_sessions(benchmark *b, size_t length) {
@@ -70,13 +90,13 @@ static bool time_decode(benchmark *b, double *rate, hr_error *err) {
     double before = work->seconds;
     bool ok = true;
     hr_engine_begin(&b->engine, work);
-    for (size_t i = 0; ok && i < count; i++) {
-        double start = hr_cli_now();
-        hr_terminal_progress("decoding", HR_UNIT_TOKENS, i * b->lanes, count * b->lanes);
-        choose_next_ids(b);
-        work->seconds -= hr_cli_now() - start;
-        ok = feed(b, err);
+    for (size_t lane = 0; lane < b->lanes; lane++) {
+        decoder *d = &b->decoders[lane];
+        *d = (decoder){.benchmark = b, .left = count + 1};
+        pick(d, hr_session_logits(b->sessions[lane]), &d->last);
     }
+    for (size_t steps; ok && (steps = list_steps(b));)
+        ok = hr_sessions_step(b->steps, steps, err);
     hr_engine_end(&b->engine, work, count * b->lanes);
     hr_terminal_clear_progress();
     *rate = (double)(count * b->lanes) / (work->seconds - before);

@@ -163,7 +163,7 @@ static const flag flags[] = {
     {"--buffered", 0, SWITCH, "", AT(options.buffered), ENGINE,
      "read through the page cache, not by direct I/O"},
     {"--draft", 0, TEXT, "NAME", AT(options.draft), ENGINE,
-     "guess tokens ahead: auto, off, lookup or mtp"},
+     "auto (bench, eval: off), off, lookup or mtp"},
     {"--draft-model", 0, TEXT, "FILE", AT(options.draft_model), ENGINE,
      "the drafter (default: the model's own, or beside it)"},
     {"--draft-max", 0, POSITIVE, "N", AT(options.draft_max), ENGINE,
@@ -383,6 +383,10 @@ bool hr_flags_parse(const hr_command *command, char **arguments, hr_settings *se
             return false;
         }
     }
+    /* Only a command that replies loads a drafter unasked. */
+    if (!settings->options.draft && !settings->options.draft_model &&
+        !(command->bit & (SAMPLING | INSPECT)))
+        settings->options.draft = "off";
     if (settings->help || (settings->model && (settings->output || !(command->bit & WRITING))))
         return true;
     return fail_usage(err, "%s is missing; usage: headrace %s %s %s",

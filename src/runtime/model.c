@@ -83,7 +83,8 @@ static bool check_drafting(hr_drafting *drafting, const hr_model_options *o, hr_
         return false;
     drafting->mode = (hr_draft_mode)mode;
     drafting->most = o->draft_max && mode != HR_DRAFT_OFF ? o->draft_max : usual_length[mode];
-    drafting->timed = true;
+    /* Under a routing bias, a draft's length changes the cache and so the tokens. */
+    drafting->timed = o->route_bias == 0 && o->route_top_bias == 0;
     return true;
 }
 
