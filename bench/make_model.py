@@ -1,7 +1,8 @@
-"""Writes a Qwen3.5 model of real geometry and random weights, to measure speed and memory.
+"""Writes a model of real geometry and random weights, to measure speed and memory.
 
-Its text means nothing. A GGUF has the types of a Q4_K_M file and loads in llama.cpp; an MLX folder
-has 4 bits in groups of 64, and 8-bit routers.
+The presets are Qwen3.5, but for those named after another family. The text means nothing.
+A GGUF has the types of a Q4_K_M file and loads in llama.cpp; an MLX folder has
+4 bits in groups of 64, and 8-bit routers.
 
 Greedy decoding counts up through the vocabulary, because the head's row for a token is the
 embedding of the one before. Embeddings drift slowly from one id to the next, so experts recur, as
@@ -14,28 +15,36 @@ import math
 import os
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import gemma_model
 import gguf
 import numpy as np
 import random_blocks as blocks
+from dealing import (
+    CONTROLS,
+    MERGE,
+    TEMPLATE,
+    Matrix,
+    Small,
+    Tensor,
+    deal,
+    describe_tokens,
+    norm,
+    plain_tokens,
+    write_tensors,
+)
 from numpy.typing import NDArray
-from random_blocks import SPAN, STOCK_ROWS, Bytes
+from random_blocks import SPAN, STOCK_ROWS
 
 HEAD_SIZE, ROPE_SIZE, ROPE_BASE, ROPE_SECTIONS = 256, 64, 1e7, [11, 11, 10]
 KEY_HEADS, DELTA_SIZE, CONV = 16, 128, 4
 ATTENTION_EVERY, CONTEXT, EPSILON = 4, 262144, 1e-6
 LIFETIMES = (1, 6, 20, 50, 120, 300, 1000, 100000)  # mean ids that a span of an embedding lasts
 MLX_PREFIX = "language_model.model."
-CONTROLS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
-MERGE = "e r"  # llama.cpp wants at least one
-TEMPLATE = (
-    "{% for turn in messages %}<|im_start|>{{ turn.role }}\n{{ turn.content }}<|im_end|>\n"
-    "{% endfor %}{{ '<|im_start|>assistant\\n' if add_generation_prompt }}"
-)
 
 
 @dataclass(frozen=True)
@@ -58,35 +67,7 @@ PRESETS = {
     "122b": Shape(48, 3072, 32, 2, 64, 1024, experts=256, used=8),
     "397b": Shape(60, 4096, 32, 2, 64, 1024, experts=512, used=10),
 }
-
-
-@dataclass(frozen=True)
-class Matrix:
-    """Dealt from a stock of blocks. Names lack their ".weight"."""
-
-    gguf_name: str
-    mlx_name: str
-    shape: tuple[int, ...]
-    gguf_type: str = "Q4_K"
-    gain: float = 1  # the deviation, times the root of the input width
-    mlx_bits: int = 4
-    picks: NDArray[np.int64] | None = None  # rows of the stock; random if None
-
-
-@dataclass(frozen=True)
-class Small:
-    """Stored as floats. Names are whole."""
-
-    gguf_name: str
-    mlx_name: str
-    values: blocks.Floats
-
-
-Tensor = Matrix | Small
-
-
-def norm(gguf_name: str, mlx_name: str, size: int) -> Small:
-    return Small(f"{gguf_name}.weight", f"{mlx_name}.weight", np.ones(size, np.float32))
+EVERY_PRESET: dict[str, Any] = PRESETS | gemma_model.PRESETS
 
 
 def attention(s: Shape) -> Iterator[Tensor]:
@@ -158,21 +139,6 @@ def tensors(s: Shape, expert_type: str | None, rng: np.random.Generator) -> Iter
             yield replace(tensor, gguf_name=f"blk.{i}.{tensor.gguf_name}", mlx_name=mlx_name)
 
 
-def deal(matrix: Matrix, stock: Callable[[float], Bytes], rng: np.random.Generator) -> Bytes:
-    """One row for each span of the matrix."""
-    picks = matrix.picks
-    if picks is None:
-        picks = rng.integers(0, STOCK_ROWS, math.prod(matrix.shape) // SPAN)
-    return stock(matrix.gain / matrix.shape[-1] ** 0.5).take(picks.ravel(), axis=0)
-
-
-def plain_tokens(s: Shape) -> list[str]:
-    """Bytes in byte-level BPE's spelling, the one merge, and then numbers."""
-    spelling = gguf.vocab.bytes_to_unicode()
-    first = [spelling[byte] for byte in range(256)] + [MERGE.replace(" ", "")]
-    return first + [f"{spelling[32]}{i}" for i in range(len(first), s.vocabulary - len(CONTROLS))]
-
-
 def describe_gguf(out: gguf.GGUFWriter, s: Shape) -> None:
     out.add_name("random weights")
     out.add_block_count(s.layers)
@@ -199,42 +165,13 @@ def describe_gguf(out: gguf.GGUFWriter, s: Shape) -> None:
         out.add_expert_shared_feed_forward_length(s.ffn)
     else:
         out.add_feed_forward_length(s.ffn)
-
-    plain = plain_tokens(s)
-    kinds = [gguf.TokenType.NORMAL] * len(plain) + [gguf.TokenType.CONTROL] * len(CONTROLS)
-    out.add_tokenizer_model("gpt2")
-    out.add_tokenizer_pre("smollm")
-    out.add_token_list(plain + CONTROLS)
-    out.add_token_types(kinds)
-    out.add_token_merges([MERGE])
-    out.add_bos_token_id(len(plain))
-    out.add_eos_token_id(s.vocabulary - 1)
-    out.add_add_bos_token(False)
-    out.add_chat_template(TEMPLATE)
+    describe_tokens(out, s.vocabulary)
 
 
 def write_gguf(path: Path, s: Shape, plan: list[Tensor], rng: np.random.Generator) -> None:
     out = gguf.GGUFWriter(path, "qwen35moe" if s.experts else "qwen35")
     describe_gguf(out, s)
-    f32 = np.dtype(np.float32)
-    for tensor in plan:
-        if isinstance(tensor, Small):
-            out.add_tensor_info(tensor.gguf_name, tensor.values.shape, f32, tensor.values.nbytes)
-        else:
-            kind = gguf.GGMLQuantizationType[tensor.gguf_type]
-            size = math.prod(gguf.quant_shape_to_byte_shape(tensor.shape, kind))
-            out.add_tensor_info(f"{tensor.gguf_name}.weight", tensor.shape, f32, size, kind)
-    out.write_header_to_file()
-    out.write_kv_data_to_file()
-    out.write_ti_data_to_file()
-    kinds = sorted({tensor.gguf_type for tensor in plan if isinstance(tensor, Matrix)})
-    stocks = {kind: blocks.gguf_stock(kind, rng) for kind in kinds}
-    for tensor in plan:
-        if isinstance(tensor, Small):
-            out.write_tensor_data(tensor.values)
-        else:
-            out.write_tensor_data(deal(tensor, stocks[tensor.gguf_type], rng))
-    out.close()
+    write_tensors(out, plan, rng)
 
 
 def mlx_config(s: Shape, plan: list[Tensor]) -> dict[str, Any]:
@@ -273,7 +210,7 @@ def mlx_config(s: Shape, plan: list[Tensor]) -> dict[str, Any]:
 
 
 def mlx_tokenizer(s: Shape) -> dict[str, Any]:
-    plain = plain_tokens(s)
+    plain = plain_tokens(s.vocabulary)
     flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
     byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
     digits = {"type": "Digits", "individual_digits": True}
@@ -341,7 +278,7 @@ def sync(path: Path) -> None:
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("output", type=Path, help="a file or, for MLX, a folder; must be new")
-    parser.add_argument("--preset", choices=PRESETS, default="35b", help="27b is dense")
+    parser.add_argument("--preset", choices=EVERY_PRESET, default="35b", help="27b is dense")
     parser.add_argument("--format", choices=("gguf", "mlx"), default="gguf")
     parser.add_argument("--layers", type=int, help="in place of the preset's")
     parser.add_argument("--experts", type=int, help="in place of the preset's")
@@ -353,13 +290,15 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
-    used = PRESETS[args.preset].used
+    used = EVERY_PRESET[args.preset].used
     if args.layers is not None and args.layers < 1:
         parser.error("--layers must be at least 1")
     if args.experts is not None and not 0 < used <= args.experts:
         parser.error(f"--experts must be at least {used}" if used else "that preset is dense")
     if args.expert_type and args.format != "gguf":
         parser.error("--expert-type is for GGUF files")
+    if args.format != "gguf" and args.preset not in PRESETS:
+        parser.error(f"--preset {args.preset} is for GGUF files")
     if args.output.exists():
         parser.error(f"{args.output} exists: remove it, or choose another name")
     return args
@@ -367,14 +306,17 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     args = parse_arguments()
-    s = PRESETS[args.preset]
+    s = EVERY_PRESET[args.preset]
     s = replace(s, layers=args.layers or s.layers, experts=args.experts or s.experts)
     rng = np.random.default_rng(args.seed)
     write = write_gguf if args.format == "gguf" else write_mlx
     try:
         with tempfile.TemporaryDirectory(dir=args.output.parent) as scratch:
             draft = Path(scratch, "model")
-            write(draft, s, list(tensors(s, args.expert_type, rng)), rng)
+            if args.preset in gemma_model.PRESETS:
+                gemma_model.write(draft, s, args.expert_type, rng)
+            else:
+                write(draft, s, list(tensors(s, args.expert_type, rng)), rng)
             for path in Path(scratch).rglob("*"):
                 sync(path)
             draft.rename(args.output)

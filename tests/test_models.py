@@ -19,6 +19,10 @@ MATCH = np.mean, 1e-7
 F16_KV = np.median, 1e-6
 
 FLOAT_FILES = [
+    "gemma4/hf",
+    "gemma4/model.gguf",
+    "gemma4_moe/hf",
+    "gemma4_moe/model.gguf",
     "granitemoe/hf",
     "granitemoe/model.gguf",
     "llama/hf",
@@ -41,6 +45,7 @@ FLOAT_FILES = [
 QUANTISED_FILES = {
     "q4_k_m/model.gguf": 5e-3,
     "gguf_mixed/model.gguf": 4e-3,
+    "mlx_gemma4/mlx": 1e-3,
     "mlx_granitemoe/mlx": 5e-5,
     "mlx_mixed/mlx": 4e-3,
     "mlx_mxfp4/mlx": 1e-3,

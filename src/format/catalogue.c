@@ -26,7 +26,7 @@ struct hr_catalogue {
 
 /* How this model's files would spell the row, or NULL if they would not. */
 static const char *spelling(const hr_catalogue *c, const hr_naming *row) {
-    if (row->needs & ~c->family->traits) return NULL;
+    if (row->needs & ~c->family->traits || row->unless & c->family->traits) return NULL;
     return c->source->format == HR_FORMAT_GGUF ? row->gguf : row->folder;
 }
 
@@ -277,6 +277,15 @@ static void find_gguf_mixers(hr_catalogue *c) {
         if (peek(c, layer, "ssm_conv1d")) c->geometry.mixer[layer] = HR_MIXER_DELTA;
 }
 
+/* No key says that Gemma's global layers use their keys as values. */
+static void find_gguf_values(hr_catalogue *c) {
+    hr_geometry *g = &c->geometry;
+    for (int layer = 0; layer < (int)(g->layers - g->borrowing_layers); layer++)
+        g->keys_are_values[layer] = c->family->traits & HR_HAS_POST_NORMS &&
+                                    g->mixer[layer] == HR_MIXER_ATTENTION &&
+                                    !peek(c, layer, "attn_v");
+}
+
 /* mlx-lm adds the 1 to the norms in the step that turns a convolution into [channels, taps, 1]. */
 static bool has_offset_norms(const hr_catalogue *c) {
     if (!(c->family->traits & HR_HAS_OFFSET_NORMS) || c->source->format == HR_FORMAT_GGUF)
@@ -383,6 +392,7 @@ static bool read_catalogue(hr_catalogue *c, hr_error *err) {
     if (settings.failed) return false;
     find_prefixes(c);
     if (c->source->format == HR_FORMAT_GGUF) find_gguf_mixers(c);
+    if (c->source->format == HR_FORMAT_GGUF) find_gguf_values(c);
     if (c->family->traits & HR_HAS_STREAMS && !read_streams(c, &settings)) return false;
     if (c->source->table.name && !c->ngrams.count)
         return hr_fail(err, HR_ERROR_ARGUMENT, "%s has no use for an n-gram table; drop --table",

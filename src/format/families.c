@@ -8,6 +8,9 @@ enum {
     QK_NORM = HR_HAS_QK_NORM,
     QWEN35 = DELTA | QK_NORM | HR_HAS_OFFSET_NORMS,
     STREAMS = HR_HAS_STREAMS,
+    GEMMA = HR_HAS_POST_NORMS,
+    ASSISTANT = HR_HAS_TARGET,
+    GEMMA4 = GEMMA | DENSE | QK_NORM,
     GRANITE = HR_HAS_MULTIPLIERS | HR_HAS_ADJACENT_GGUF,
 };
 
@@ -21,12 +24,14 @@ const hr_family hr_families[] = {
     {"llama",      "llama",       DENSE | HR_HAS_ADJACENT_GGUF,            2048,   0, 1},
     {"granite",    "granite",     DENSE | GRANITE,                         2048,   0, 1},
     {"granitemoe", "granitemoe",  EXPERTS | GRANITE,                       2048,   0, 1},
+    {"gemma4",     "gemma4",      GEMMA4 | EXPERTS,                      131072, 256, 1},
+    {"gemma4-assistant", "gemma4_assistant", GEMMA4 | ASSISTANT,         131072, 256, 1},
     {0},
 };
 
-#define BOTH(name, folder, needs, role)   {name, name, folder, needs, HR_ROLE_##role}
-#define GGUF(name, gguf, needs, role)     {name, gguf, NULL, needs, HR_ROLE_##role}
-#define FOLDER(name, folder, needs, role) {name, NULL, folder, needs, HR_ROLE_##role}
+#define BOTH(name, folder, needs, role)   {name, name, folder, needs, HR_ROLE_##role, 0}
+#define GGUF(name, gguf, needs, role)     {name, gguf, NULL, needs, HR_ROLE_##role, 0}
+#define FOLDER(name, folder, needs, role) {name, NULL, folder, needs, HR_ROLE_##role, 0}
 
 /* Experts that are listed singly come first: there may be 100,000 of them to look up. */
 const hr_naming hr_namings[] = {
@@ -42,6 +47,14 @@ const hr_naming hr_namings[] = {
     FOLDER("ffn_up_exps",      "mlp.experts.gate_up_proj",              EXPERTS, SECOND_HALF),
     FOLDER("ffn_down_exps",    "mlp.experts.down_proj",                 EXPERTS, STACK),
     BOTH("ffn_gate_inp",       "mlp.gate",                              EXPERTS, PLAIN),
+
+    FOLDER("ffn_gate_exps",    "experts.gate_up_proj",                  GEMMA,   FIRST_HALF),
+    FOLDER("ffn_up_exps",      "experts.gate_up_proj",                  GEMMA,   SECOND_HALF),
+    FOLDER("ffn_down_exps",    "experts.down_proj",                     GEMMA,   STACK),
+    FOLDER("ffn_gate_exps",    "experts.switch_glu.gate_proj",          GEMMA,   STACK),
+    FOLDER("ffn_up_exps",      "experts.switch_glu.up_proj",            GEMMA,   STACK),
+    FOLDER("ffn_down_exps",    "experts.switch_glu.down_proj",          GEMMA,   STACK),
+    FOLDER("ffn_gate_inp",     "router.proj",                           GEMMA,   PLAIN),
 
     /* Granite: as published, as mlx-lm saves it, and as transformers holds it */
     FOLDER("ffn_gate_exps",    "block_sparse_moe.input_linear",         EXPERTS, FIRST_HALF),
@@ -64,7 +77,25 @@ const hr_naming hr_namings[] = {
     BOTH("ffn_up",             "mlp.up_proj",                           DENSE,   PLAIN),
     BOTH("ffn_down",           "mlp.down_proj",                         DENSE,   PLAIN),
     GGUF("ffn_norm",           "post_attention_norm",                   QWEN35,  NORM),
-    BOTH("ffn_norm",           "post_attention_layernorm",              0,       NORM),
+    {"ffn_norm", "ffn_norm",   "post_attention_layernorm",              0, HR_ROLE_NORM, GEMMA},
+
+    BOTH("post_attention_norm",  "post_attention_layernorm",            GEMMA,   NORM),
+    BOTH("ffn_norm",             "pre_feedforward_layernorm",           GEMMA,   NORM),
+    BOTH("post_ffw_norm",        "post_feedforward_layernorm",          GEMMA,   NORM),
+    BOTH("pre_ffw_norm_2",       "pre_feedforward_layernorm_2",         GEMMA,   NORM),
+    BOTH("post_ffw_norm_1",      "post_feedforward_layernorm_1",        GEMMA,   NORM),
+    BOTH("post_ffw_norm_2",      "post_feedforward_layernorm_2",        GEMMA,   NORM),
+    BOTH("ffn_gate_inp.scale",   "router.scale",                        GEMMA,   PLAIN),
+    BOTH("ffn_down_exps.scale",  "router.per_expert_scale",             GEMMA,   PLAIN),
+    BOTH("layer_output_scale",   "layer_scalar",                        GEMMA,   PLAIN),
+    BOTH("inp_gate",             "per_layer_input_gate",                GEMMA,   PLAIN),
+    BOTH("proj",                 "per_layer_projection",                GEMMA,   PLAIN),
+    BOTH("post_norm",            "post_per_layer_input_norm",           GEMMA,   NORM),
+    BOTH("per_layer_token_embd", "embed_tokens_per_layer",              GEMMA,   PLAIN),
+    BOTH("per_layer_model_proj", "per_layer_model_projection",          GEMMA,   PLAIN),
+    BOTH("per_layer_proj_norm",  "per_layer_projection_norm",           GEMMA,   NORM),
+    BOTH("nextn.pre_projection",  "pre_projection",                     ASSISTANT, HEAD),
+    BOTH("nextn.post_projection", "post_projection",                    ASSISTANT, HEAD),
 
     BOTH("attn_norm",          "input_layernorm",                       0,       NORM),
     BOTH("attn_q",             "self_attn.q_proj",                      0,       PLAIN),

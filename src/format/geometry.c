@@ -10,7 +10,7 @@ static void read_trunk(hr_settings *s, hr_geometry *g) {
     uint32_t blocks =
         hr_setting_count(s, "block_count", "num_hidden_layers", HR_REQUIRED, HR_MAX_LAYERS);
     g->layers = blocks;
-    if (hr_setting_number(s, "nextn_predict_layers", NULL, 0) != 0)
+    if (!has(s, HR_HAS_TARGET) && hr_setting_number(s, "nextn_predict_layers", NULL, 0) != 0)
         g->layers -= hr_setting_count(s, "nextn_predict_layers", NULL, HR_REQUIRED, blocks - 1);
     g->width = hr_setting_count(s, "embedding_length", "hidden_size", HR_REQUIRED, HR_MAX_WIDTH);
     g->vocabulary =
@@ -144,6 +144,7 @@ static const struct {
     {NULL, "use_sliding_window", false, "sliding-window attention (use_sliding_window)"},
     {NULL, "decoder_sparse_step", 1, "dense layers between experts (decoder_sparse_step)"},
     {"attention.causal", "is_causal", true, "attention that is not causal"},
+    {"attn_logit_softcapping", "attn_logit_softcapping", 0, "a cap on attention's scores"},
     {"expert_gating_func", NULL, 1, "a router without softmax"},
     {"expert_weights_scale", NULL, 1, "scaled expert weights"},
 };
@@ -154,6 +155,7 @@ static void check_assumptions(hr_settings *s, const hr_geometry *g) {
         if (hr_setting_number(s, assumptions[i].gguf, assumptions[i].json, value) != value)
             hr_settings_refuse(s, "%s", assumptions[i].otherwise);
     }
+    if (has(s, HR_HAS_POST_NORMS)) return;
     static const char *const activations[] = {"hidden_act", "output_gate_type"};
     for (size_t i = 0; i < HR_COUNT(activations) - g->delta.sigmoid_gate; i++) {
         hr_span name = hr_setting_text(s, NULL, activations[i], "silu");
@@ -169,6 +171,11 @@ static void check_assumptions(hr_settings *s, const hr_geometry *g) {
 void hr_read_geometry(hr_settings *settings, hr_geometry *geometry) {
     *geometry = (hr_geometry){.architecture = settings->family->architecture};
     read_trunk(settings, geometry);
+    if (has(settings, HR_HAS_POST_NORMS)) {
+        hr_read_gemma(settings, geometry);
+        check_assumptions(settings, geometry);
+        return;
+    }
     read_attention(settings, geometry);
     hr_read_rope(settings, geometry);
     read_multipliers(settings, geometry);

@@ -73,6 +73,8 @@ typedef struct hr_geometry {
     uint32_t layer_input_width; /* of the embedding that each layer has of a token; mostly 0 */
     /* The last layers may have no keys and values of their own: see hr_lender. */
     uint32_t borrowing_layers;
+    uint32_t
+        target_width; /* in a drafter that borrows another model's keys, that model's; else 0 */
     hr_attention_shape attention, sliding;
     hr_delta_shape delta;
     uint32_t streams, stream_rank; /* of a residual with hyper-connections; else 0 */

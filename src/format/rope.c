@@ -95,7 +95,7 @@ static void apply_scaling(hr_settings *s, hr_geometry *g, double base) {
     }
 }
 
-/* A GGUF holds Llama 3's scaling as a divisor for each pair. */
+/* A GGUF holds Llama 3's scaling as a divisor for each pair, and stops a pair with a huge one. */
 static void apply_divisors(hr_settings *s, hr_attention_shape *a) {
     const hr_raw_tensor *tensor = hr_contents_find(s->source, "rope_freqs.weight");
     if (!tensor || s->failed) return;
@@ -110,8 +110,10 @@ static void apply_divisors(hr_settings *s, hr_attention_shape *a) {
     if (s->failed) return;
     s->failed = !hr_input_read(&input, tensor->offset, divisors, tensor->bytes, s->err);
     hr_input_close(&input);
-    for (size_t i = 0; i < pairs && !s->failed; i++)
-        a->rope_frequency[i] /= hr_float_from_bits((uint32_t)hr_load_le(divisors + 4 * i, 4));
+    for (size_t i = 0; i < pairs && !s->failed; i++) {
+        float divisor = hr_float_from_bits((uint32_t)hr_load_le(divisors + 4 * i, 4));
+        a->rope_frequency[i] = divisor >= 1e30F ? 0 : a->rope_frequency[i] / divisor;
+    }
 }
 
 static uint32_t read_size(hr_settings *s, uint32_t head_size) {
@@ -122,6 +124,15 @@ static uint32_t read_size(hr_settings *s, uint32_t head_size) {
     uint32_t size = hr_setting_count(s, "rope.dimension_count", NULL, HR_MAX(usual, 1), head_size);
     if (size % 2) hr_settings_unsound(s, "RoPE would turn an odd number of values, %u", size);
     return size;
+}
+
+static void finish(hr_settings *s, hr_attention_shape *a) {
+    for (size_t i = 0; i < a->rope_size / 2; i++)
+        if (!isfinite(a->rope_frequency[i]))
+            hr_settings_unsound(s, "the RoPE settings give a frequency that is not finite");
+    a->rope_gain *= (float)hr_setting_real(s, "rope.scaling.attn_factor", NULL, 1);
+    a->rope_adjacent = s->config ? hr_setting_number(s, NULL, "rope_traditional", false) != false
+                                 : s->family->traits & HR_HAS_ADJACENT_GGUF;
 }
 
 void hr_read_rope(hr_settings *settings, hr_geometry *geometry) {
@@ -149,12 +160,59 @@ void hr_read_rope(hr_settings *settings, hr_geometry *geometry) {
     apply_scaling(settings, geometry, base);
     settings->section = NULL;
     apply_divisors(settings, a);
-    for (size_t i = 0; i < a->rope_size / 2; i++)
-        if (!isfinite(a->rope_frequency[i]))
-            hr_settings_unsound(settings, "the RoPE settings give a frequency that is not finite");
+    finish(settings, a);
+}
 
-    a->rope_gain *= (float)hr_setting_real(settings, "rope.scaling.attn_factor", NULL, 1);
-    a->rope_adjacent = settings->config
-                           ? hr_setting_number(settings, NULL, "rope_traditional", false) != false
-                           : settings->family->traits & HR_HAS_ADJACENT_GGUF;
+/* "Proportional" RoPE pairs the two halves of the whole head, but turns only the first pairs. */
+static void read_kind_in_config(hr_settings *s, hr_attention_shape *a, bool sliding) {
+    const char *kind = sliding ? "sliding_attention" : "full_attention";
+    const json_t *kinds = hr_setting_json(s, "rope_parameters");
+    if (hr_setting_json(s, "rope_scaling")) hr_settings_refuse(s, "rope_scaling in this family");
+    double base = sliding ? 1e4 : 1e6, share = sliding ? 1 : 0.25, factor = 1;
+    if (kinds) {
+        hr_settings only = *s; /* the kind's entry, with no setting from outside it */
+        only.config = json_object_get(kinds, kind);
+        if (!json_is_object(only.config)) {
+            hr_settings_unsound(s, "rope_parameters has no entry for %s", kind);
+            return;
+        }
+        hr_span type = hr_setting_text(&only, NULL, "rope_type", "default");
+        base = hr_setting_real(&only, NULL, "rope_theta", HR_REQUIRED);
+        share = hr_setting_real(&only, NULL, "partial_rotary_factor", 1);
+        factor = hr_setting_real(&only, NULL, "factor", 1);
+        bool plain = hr_span_is(type, "default");
+        if (!plain && !hr_span_is(type, "proportional"))
+            hr_settings_refuse(&only, "RoPE scaling of type \"%.*s\"", HR_SHOWN(type));
+        if (share > 1 || (plain && (share != 1 || factor != 1)))
+            hr_settings_refuse(&only, "a partial_rotary_factor of %g with a factor of %g in %s",
+                               share, factor, kind);
+        s->failed = only.failed;
+    }
+    for (size_t i = 0; i < (size_t)(fmin(share, 1) * a->rope_size / 2); i++)
+        a->rope_frequency[i] = 1 / inverse_frequency(a, base, i) / (float)factor;
+}
+
+static void read_kind_in_gguf(hr_settings *s, hr_attention_shape *a, bool sliding) {
+    const char *size = sliding ? "rope.dimension_count_swa" : "rope.dimension_count";
+    hr_span type = hr_setting_text(s, "rope.scaling.type", NULL, "none");
+    if (!hr_span_is(type, "none") || hr_setting_number(s, size, NULL, a->rope_size) != a->rope_size)
+        hr_settings_refuse(s, "scaled or partial RoPE in this family");
+    double base = hr_setting_real(s, sliding ? "rope.freq_base_swa" : "rope.freq_base", NULL,
+                                  sliding ? 1e4 : HR_REQUIRED);
+    for (size_t i = 0; i < a->rope_size / 2; i++)
+        a->rope_frequency[i] = 1 / inverse_frequency(a, base, i);
+    if (sliding) return;
+    if (!hr_contents_find(s->source, "rope_freqs.weight"))
+        hr_settings_unsound(s, "the tensor rope_freqs.weight is missing");
+    apply_divisors(s, a);
+}
+
+void hr_read_rope_of_kind(hr_settings *settings, hr_attention_shape *shape, bool sliding) {
+    shape->rope_size = shape->head_size;
+    shape->rope_gain = 1;
+    if (shape->rope_size % 2)
+        hr_settings_unsound(settings, "RoPE would turn an odd number of values, %u",
+                            shape->rope_size);
+    (settings->config ? read_kind_in_config : read_kind_in_gguf)(settings, shape, sliding);
+    finish(settings, shape);
 }

@@ -18,6 +18,12 @@ void hr_read_geometry(hr_settings *settings, hr_geometry *geometry);
 /* Fills the attention's rope_* from its head size, and lengthens the context under YaRN. */
 void hr_read_rope(hr_settings *settings, hr_geometry *geometry);
 
+/* The same, for a model whose sliding and global layers each have their own. */
+void hr_read_rope_of_kind(hr_settings *settings, hr_attention_shape *shape, bool sliding);
+
+/* Fills what follows the counts of layers, width and vocabulary. */
+void hr_read_gemma(hr_settings *settings, hr_geometry *geometry);
+
 /* These two are for a family with HR_HAS_STREAMS, and need the mixers. The second also finds the
  * table, whose names start with `layers` and a number. Free its shards even after a failure. */
 void hr_read_streams(hr_settings *settings, hr_geometry *geometry);

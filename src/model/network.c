@@ -13,6 +13,7 @@ static const struct {
     {"granitemoe", &hr_llama_family}, {"qwen3", &hr_qwen3_family},
     {"qwen3moe", &hr_qwen3_family},   {"qwen35", &hr_qwen35_family},
     {"qwen35moe", &hr_qwen35_family}, {"qwen4exp", &hr_qwen4exp_family},
+    {"gemma4", &hr_gemma4_family},
 };
 
 static void *layer_at(const hr_network *network, size_t index) {
@@ -26,6 +27,10 @@ bool hr_network_build(hr_network *network, const hr_catalogue *catalogue, hr_sto
     for (size_t i = 0; i < HR_COUNT(families); i++)
         if (strcmp(families[i].architecture, g->architecture) == 0)
             network->family = families[i].family;
+    if (g->target_width)
+        return hr_fail(err, HR_ERROR_ARGUMENT,
+                       "a %s model only drafts for another; give it with --draft-model",
+                       g->architecture);
     if (!network->family)
         return hr_fail(err, HR_ERROR_UNSUPPORTED, "this build cannot run %s models",
                        g->architecture);

@@ -60,14 +60,26 @@ static bool apply(symbol *symbols, int32_t at, const hr_merge *merge) {
     return true;
 }
 
+/* The token that the piece starts with at *at, which moves past it. */
+static hr_token next_symbol(const hr_vocab *vocab, hr_span piece, size_t *at) {
+    size_t start = (*at)++, end = start;
+    uint8_t byte = (uint8_t)piece.bytes[start];
+    if (!vocab->of_characters || (byte & 0xC0) == 0x80) return vocab->byte_token[byte];
+    hr_utf8_next(piece, &end);
+    hr_token whole = hr_vocab_character(vocab, hr_span_cut(piece, start, end));
+    if (whole == HR_NO_TOKEN) return vocab->byte_token[byte];
+    *at = end;
+    return whole;
+}
+
 bool hr_bpe_encode(hr_bpe *bpe, const hr_vocab *vocab, hr_span piece, hr_tokens *tokens,
                    hr_error *err) {
     if (!hr_grow(&bpe->symbols, &bpe->symbol_capacity, piece.length, sizeof(symbol), err))
         return false;
     symbol *symbols = bpe->symbols;
     int32_t count = 0;
-    for (size_t i = 0; i < piece.length; i++) {
-        hr_token token = vocab->byte_token[(uint8_t)piece.bytes[i]];
+    for (size_t at = 0; at < piece.length;) {
+        hr_token token = next_symbol(vocab, piece, &at);
         if (token == HR_NO_TOKEN) continue;
         symbols[count] = (symbol){token, count - 1, count + 1};
         count++;

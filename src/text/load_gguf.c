@@ -14,7 +14,7 @@
                "| ?[^\\s\\p{L}\\p{N}]+[\\r\\n/]*|" SPACES
 
 enum { NFC = 1, IGNORE_MERGES = 2, BOS = 4 };
-enum { TYPE_NORMAL = 1, TYPE_UNKNOWN, TYPE_CONTROL, TYPE_USER_DEFINED };
+enum { TYPE_NORMAL = 1, TYPE_UNKNOWN, TYPE_CONTROL, TYPE_USER_DEFINED, TYPE_BYTE = 6 };
 
 static const struct pre_tokenizer {
     const char *names[8];
@@ -73,7 +73,7 @@ static bool fail_key(const char *key, hr_error *err) {
 }
 
 static bool add_token(hr_vocab *vocab, hr_span spelling, int64_t type, hr_error *err) {
-    switch (type) {
+    switch (type == TYPE_BYTE && vocab->of_characters ? TYPE_NORMAL : type) {
     case TYPE_NORMAL: return hr_vocab_add(vocab, spelling, HR_TOKEN_PLAIN, err);
     case TYPE_UNKNOWN:
     case TYPE_CONTROL: return hr_vocab_add(vocab, spelling, HR_TOKEN_ADDED | HR_TOKEN_CONTROL, err);
@@ -112,10 +112,14 @@ static bool load(hr_tokenizer *tokenizer, const hr_source *source, hr_error *err
         hr_span_is(model, "no_vocab"))
         return hr_fail(err, HR_ERROR_UNSUPPORTED,
                        "the file holds no tokenizer, so the model takes token ids only");
+    if (hr_span_is(model, "gemma4")) { /* it needs BOS, though early files say otherwise */
+        tokenizer->vocab.of_characters = tokenizer->add_bos = true;
+        return load_vocab(&tokenizer->vocab, source, err);
+    }
     if (!hr_span_is(model, "gpt2"))
         return hr_fail(err, HR_ERROR_UNSUPPORTED,
                        "the tokenizer \"%.*s\" (tokenizer.ggml.model) is not supported; headrace "
-                       "reads byte-level BPE (\"gpt2\"), not SentencePiece or WordPiece",
+                       "reads BPE (\"gpt2\" or \"gemma4\"), not SentencePiece or WordPiece",
                        HR_SHOWN(model));
     return load_pre_tokenizer(tokenizer, source, err) && load_vocab(&tokenizer->vocab, source, err);
 }

@@ -40,7 +40,7 @@ static bool has_type(const json_t *step, const char *type) {
 
 static bool refuse(const char *part, hr_span name, hr_error *err) {
     return hr_fail(err, HR_ERROR_UNSUPPORTED,
-                   "the %s \"%.*s\" is not supported; headrace reads byte-level BPE, not "
+                   "the %s \"%.*s\" is not supported; headrace reads BPE, not "
                    "SentencePiece or WordPiece",
                    part, HR_SHOWN(name));
 }
@@ -66,7 +66,16 @@ static bool each_step(loader *l, const json_t *step, const char *key,
     return true;
 }
 
+static bool is_about_spaces(const json_t *step) {
+    return hr_span_is(string_at(json_object_get(step, "pattern"), "String"), " ");
+}
+
 static bool load_normalizer(loader *l, const json_t *step) {
+    if (has_type(step, "Replace") && is_about_spaces(step) &&
+        hr_span_is(string_at(step, "content"), HR_SPACE_MARK)) {
+        l->tokenizer->vocab.of_characters = true;
+        return true;
+    }
     l->tokenizer->nfc = true;
     return has_type(step, "NFC") || refuse("normalizer", string_at(step, "type"), l->err);
 }
@@ -87,6 +96,9 @@ static bool load_split(hr_splitter *splitter, const json_t *step, hr_error *err)
 
 static bool load_pre_tokenizer(loader *l, const json_t *step) {
     hr_splitter *splitter = &l->tokenizer->splitter;
+    if (l->tokenizer->vocab.of_characters) /* Gemma splits at spaces, of which none are left */
+        return (has_type(step, "Split") && is_about_spaces(step) && !flag_at(step, "invert")) ||
+               refuse("pre-tokenizer", string_at(step, "type"), l->err);
     if (l->byte_level) return refuse_option("a pre-tokenizer after ByteLevel", l->err);
     if (has_type(step, "Split")) return load_split(splitter, step, l->err);
     if (has_type(step, "Digits")) {
@@ -213,7 +225,8 @@ static bool load(hr_tokenizer *tokenizer, const json_t *root, const json_t *conf
         !each_step(&l, json_object_get(root, "normalizer"), "normalizers", load_normalizer) ||
         !each_step(&l, json_object_get(root, "pre_tokenizer"), "pretokenizers", load_pre_tokenizer))
         return false;
-    if (!l.byte_level) return refuse("model", hr_span_of("BPE without ByteLevel"), err);
+    if (!l.byte_level && !(tokenizer->vocab.of_characters && flag_at(model, "byte_fallback")))
+        return refuse("model", hr_span_of("BPE without ByteLevel"), err);
     tokenizer->ignore_merges = flag_at(model, "ignore_merges");
     return load_vocab(&tokenizer->vocab, root, config, err) &&
            check_unknown_bytes(&tokenizer->vocab, model, err) &&

@@ -27,6 +27,8 @@ bool hr_vocab_init(hr_vocab *vocab, size_t tokens, size_t merges, hr_error *err)
                        "%zu tokens and %zu merges are past the limits of %d and %d", tokens, merges,
                        HR_MAX_TOKENS, HR_MAX_MERGES);
     vocab->merge_count = (uint32_t)merges;
+    for (size_t byte = 0; byte < HR_COUNT(vocab->byte_token); byte++)
+        vocab->byte_token[byte] = HR_NO_TOKEN;
     vocab->seed = (uint64_t)(hr_now() * 1e9) ^ (uintptr_t)vocab;
     return (vocab->starts = hr_alloc(tokens + 1, sizeof *vocab->starts, err)) &&
            (vocab->flags = hr_alloc(tokens, sizeof *vocab->flags, err)) &&
@@ -54,8 +56,29 @@ static int byte_of_letter(unsigned letter) {
     return rank <= 32 ? rank : rank - 33 + 127;
 }
 
+static bool unspell_characters(hr_span spelling, char *bytes, size_t *length) {
+    size_t count = 0;
+    for (size_t i = 0; i < spelling.length; i++) {
+        if (spelling.bytes[i] == ' ') return false;
+        bool space = spelling.length - i >= 3 && !memcmp(spelling.bytes + i, HR_SPACE_MARK, 3);
+        bytes[count++] = (char)(space ? ' ' : spelling.bytes[i]);
+        if (space) i += 2;
+    }
+    *length = count;
+    return true;
+}
+
+/* The byte of a token like <0x0A>, or -1. */
+static int fallback_byte(hr_span spelling) {
+    const char *s = spelling.bytes;
+    if (spelling.length != 6 || memcmp(s, "<0x", 3) != 0 || s[5] != '>') return -1;
+    char digits[] = {s[3], s[4], 0};
+    return strspn(digits, "0123456789ABCDEF") == 2 ? (int)strtol(digits, NULL, 16) : -1;
+}
+
 /* Writes the bytes that a spelling stands for. False if it strays from the alphabet. */
-static bool unspell(hr_span spelling, char *bytes, size_t *length) {
+static bool unspell(const hr_vocab *vocab, hr_span spelling, char *bytes, size_t *length) {
+    if (vocab->of_characters) return unspell_characters(spelling, bytes, length);
     const uint8_t *at = (const uint8_t *)spelling.bytes;
     size_t count = 0;
     for (size_t i = 0; i < spelling.length; i++) {
@@ -94,7 +117,14 @@ bool hr_vocab_add(hr_vocab *vocab, hr_span spelling, unsigned flags, hr_error *e
                        HR_MAX_TOKEN_BYTES, hr_size(MAX_VOCAB_BYTES).text);
     if (!hr_grow(&vocab->bytes, &vocab->byte_capacity, start + spelling.length + 1, 1, err))
         return false;
-    if (!(flags & HR_TOKEN_PLAIN) || !unspell(spelling, vocab->bytes + start, &length)) {
+    int byte = vocab->of_characters && flags & HR_TOKEN_PLAIN ? fallback_byte(spelling) : -1;
+    if (byte >= 0) {
+        vocab->byte_token[byte] = (hr_token)vocab->count;
+        vocab->bytes[start] = (char)byte;
+        length = 1;
+        flags = 0;
+    } else if (!(flags & HR_TOKEN_PLAIN) ||
+               !unspell(vocab, spelling, vocab->bytes + start, &length)) {
         if (spelling.length) memcpy(vocab->bytes + start, spelling.bytes, spelling.length);
         flags = flags & HR_TOKEN_ADDED ? added_flags(spelling, flags) : 0;
     }
@@ -202,7 +232,8 @@ static char *prepare(const hr_vocab *vocab, pending *merge, char *bytes) {
     hr_merge_text text = merge->text;
     size_t middle = 0, right = 0;
     if (text.left.length + text.right.length > HR_MAX_TOKEN_BYTES ||
-        !unspell(text.left, bytes, &middle) || !unspell(text.right, bytes + middle, &right))
+        !unspell(vocab, text.left, bytes, &middle) ||
+        !unspell(vocab, text.right, bytes + middle, &right))
         middle = right = 0;
     merge->keys[0] = (hr_span){bytes, middle};
     merge->keys[1] = (hr_span){bytes + middle, right};
@@ -247,7 +278,7 @@ static bool read_merges(hr_vocab *vocab, hr_next_merge_fn *next, void *user, hr_
 bool hr_vocab_finish(hr_vocab *vocab, hr_next_merge_fn *next, void *user, hr_error *err) {
     index_tokens(vocab, HR_TOKEN_PLAIN);
     index_tokens(vocab, HR_TOKEN_ADDED);
-    for (int value = 0; value < 256; value++) {
+    for (int value = 0; !vocab->of_characters && value < 256; value++) {
         char byte = (char)value;
         hr_token token = hr_vocab_find(vocab, (hr_span){&byte, 1});
         vocab->byte_token[value] = token < 0 || is_guarded(vocab, token) ? HR_NO_TOKEN : token;
@@ -255,6 +286,12 @@ bool hr_vocab_finish(hr_vocab *vocab, hr_next_merge_fn *next, void *user, hr_err
     if (!read_merges(vocab, next, user, err)) return false;
     index_merges(vocab);
     return true;
+}
+
+hr_token hr_vocab_character(const hr_vocab *vocab, hr_span character) {
+    hr_token token =
+        hr_vocab_find(vocab, hr_span_is(character, HR_SPACE_MARK) ? hr_span_of(" ") : character);
+    return token < 0 || is_guarded(vocab, token) ? HR_NO_TOKEN : token;
 }
 
 hr_merge_text hr_merge_of_line(hr_span line) {

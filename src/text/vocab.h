@@ -1,4 +1,5 @@
-/* A byte-level BPE vocabulary and its merges, in flat arrays. */
+/* A BPE vocabulary and its merges, in flat arrays. Tokens are kept as the bytes that they stand
+ * for, whichever way the file spells them. */
 #ifndef HR_TEXT_VOCAB_H
 #define HR_TEXT_VOCAB_H
 
@@ -12,7 +13,7 @@ enum {
 
 /* A token that is neither plain nor added is never the result of encoding. */
 enum {
-    HR_TOKEN_PLAIN = 1,       /* spelled in the byte-level alphabet; merges make it */
+    HR_TOKEN_PLAIN = 1,       /* spelled in the vocabulary's alphabet; merges make it */
     HR_TOKEN_ADDED = 2,       /* spelled as it is; cut out of the text before anything else */
     HR_TOKEN_CONTROL = 4,     /* an added token that only trusted text can spell */
     HR_TOKEN_MARKER = 8,      /* an added token such as <think>, which a request cannot spell */
@@ -33,7 +34,13 @@ typedef struct hr_slots {
     size_t mask;
 } hr_slots;
 
+/* U+2581, which stands for a space among characters. */
+#define HR_SPACE_MARK "\xE2\x96\x81"
+
 typedef struct hr_vocab {
+    /* Set before init. Merging starts from characters, not bytes, and one that is no token falls
+     * back to its bytes' tokens, which are spelled like <0x0A>. */
+    bool of_characters;
     uint32_t count, merge_count;
     char *bytes;
     size_t byte_capacity;
@@ -73,6 +80,9 @@ static inline hr_span hr_vocab_bytes(const hr_vocab *vocab, hr_token token) {
 
 /* The plain token with these bytes, else the added one, else HR_NO_TOKEN. */
 hr_token hr_vocab_find(const hr_vocab *vocab, hr_span bytes);
+
+/* The token that merging starts from for one character, or HR_NO_TOKEN. */
+hr_token hr_vocab_character(const hr_vocab *vocab, hr_span character);
 
 /* The merge of two neighbours, or NULL. */
 const hr_merge *hr_vocab_merge(const hr_vocab *vocab, hr_token left, hr_token right);
