@@ -31,9 +31,9 @@ def measured(command, binary):
     if len(command) > 1 or re.search(rb"__[at]san_init", binary.read_bytes()):
         pytest.skip("an emulator's or a sanitizer's memory counts too")
 
-    def run(*args):
+    def run(*args, stdin=""):
         words = [sys.executable, "-S", "-c", MEASURE, binary, *map(str, args), "--json"]
-        done = subprocess.run(words, capture_output=True, text=True)
+        done = subprocess.run(words, input=stdin, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
         report, peak = done.stdout.rstrip().rsplit("\n", 1)
         return json.loads(report), int(peak)
@@ -112,3 +112,15 @@ def test_tokenizing_stays_under_the_budget(headrace, measured, tmp_path):
     advice = int(re.search(r"--mem (\d+)M", refusal)[1])
     _, peak = measured(*words, "--mem", f"{advice}M")
     assert 64 * MIB < peak <= advice * MIB
+
+
+@pytest.mark.parametrize("model", ["gguf"], indirect=True)
+def test_cached_conversations_stay_under_the_budget(measured, model, plan, tmp_path):
+    budget = plan["least_budget_bytes"]
+    lines = "/clear\n".join(f"Question {n}?\n" for n in [*range(12), 0])
+    words = "chat", model, "--mem", budget, *WORK[-2:], "-n", 2, "--cache-dir", tmp_path
+    report, peak = measured(*words, "--temp", 0, stdin=lines)
+    assert peak <= budget
+    assert sum(path.stat().st_size for path in tmp_path.iterdir()) > budget - peak
+    first, *_, again = report["turns"]
+    assert again["text"] == first["text"]

@@ -144,7 +144,7 @@ static bool move_device(stream *s, uint8_t *memory, size_t bytes) {
 /* All that follows the tokens. */
 static bool move_state(stream *s, const hr_segment *segment) {
     const hr_state_layout *layout = &s->backend->state;
-    for (size_t i = 0; i < hr_pages_for(layout, segment->count); i++)
+    for (size_t i = 0; segment->pages && i < hr_pages_for(layout, segment->count); i++)
         if (!move_device(s, segment->pages[i]->memory, layout->page_bytes)) return false;
     if (segment->recurrent && !move_device(s, segment->recurrent, layout->recurrent_bytes))
         return false;

@@ -30,6 +30,7 @@ typedef struct rig {
 typedef struct text {
     hr_token tokens[CONTEXT];
     size_t count, system_end;
+    size_t stable_end; /* if it lies further back, as in a round of tool calls */
 } text;
 
 static void start(rig *r) {
@@ -143,7 +144,13 @@ static void assert_holds(rig *r, const hr_session *session, const text *t) {
 
 /* Reads a prompt as far as `limit`. Returns how much of it was cached. */
 static size_t read_prompt(rig *r, hr_session *session, const text *t, size_t limit) {
-    hr_prompt prompt = {sizeof prompt, t->tokens, t->count, t->system_end, t->count - HEADER, 0, 0};
+    hr_prompt prompt = {sizeof prompt,
+                        t->tokens,
+                        t->count,
+                        t->system_end,
+                        t->stable_end ? t->stable_end : t->count - HEADER,
+                        0,
+                        0};
     assert_ok(hr_prefix_cache_resume(r->cache, session, &prompt, &r->err), r->err);
     assert_int_equal(hr_session_length(session), prompt.cached);
     for (size_t at, count; (at = hr_session_length(session)) < limit &&
@@ -170,7 +177,8 @@ static void a_conversation_is_read_once(void **state) {
     assert_int_equal(request(r, first, true), 0);
     assert_int_equal(request(r, first, true), first.count - (r->recurrent ? HEADER : 1));
 
-    text reasoning_kept = extend(first, 3, 2 * PAGE - first.count); /* to the edge of a page */
+    text reasoning_kept =
+        extend(first, 3, (size_t)2 * PAGE - first.count); /* to the edge of a page */
     assert_int_equal(request(r, reasoning_kept, true), first.count);
     assert_int_equal(request(r, extend(reasoning_kept, 4, 30), true), 2 * PAGE);
 
@@ -241,6 +249,17 @@ static void past_turns_go_before_other_conversations(void **state) {
         assert_true(stats_of(r).memory_bytes <= r->prefix.memory);
     }
     assert_int_equal(request(r, extend(other, 4, 10), true), other.count);
+}
+
+static void a_question_outlasts_its_rounds_of_calls(void **state) {
+    rig *r = *state;
+    r->prefix.memory = 7 * r->page + 6 * r->snapshot;
+    restart(r);
+    text question = extend((text){0}, 1, 40), t = question;
+    t.stable_end = question.count - HEADER;
+    for (uint64_t round = 0; round < 8; round++, t = extend(t, 2, 20))
+        assert_int_equal(request(r, t, false), round ? t.count - 20 : 0);
+    assert_int_equal(request(r, extend(without_header(question), 3, 9), true), t.stable_end);
 }
 
 /* ---- In the directory ---------------------------------------------------------------------- */
@@ -343,7 +362,7 @@ static void any_order_of_events_gives_the_same_bits(void **state) {
         size_t slot = random_bits(&seed) % SLOTS;
         text t = texts[random_bits(&seed) % SLOTS];
         if (t.count > 2 * PAGE + 20 || random_bits(&seed) % 4 == 0)
-            t.count = random_bits(&seed) % (t.count + 1) % (2 * PAGE);
+            t.count = random_bits(&seed) % (t.count + 1) % ((size_t)2 * PAGE);
         t = texts[slot] = extend(t, random_bits(&seed), HEADER + 1 + random_bits(&seed) % 150);
         size_t limit = random_bits(&seed) % 5 ? t.count : t.count / 2;
         read_prompt(r, sessions[slot], &t, limit);
@@ -406,6 +425,7 @@ int main(void) {
             TEST(pages_are_shared),
             TEST(a_session_takes_the_room_that_it_was_promised),
             TEST(past_turns_go_before_other_conversations),
+            TEST(a_question_outlasts_its_rounds_of_calls),
             TEST(conversations_outlive_a_restart),
             TEST(the_quota_is_kept_and_shared_prefixes_survive),
             TEST(a_damaged_file_is_a_miss_and_is_replaced),
