@@ -38,6 +38,8 @@ FLOAT_FILES = [
     "qwen3_moe/hf",
     "qwen3_moe/model-00001-of-00003.gguf",
     "qwen3_moe/model-00003-of-00003.gguf",
+    "qwen4_exp/hf",
+    "qwen4_exp/model.gguf",
     "fp8/hf",
 ]
 # Quantised weights meet int8 activations, which the references lack. Each bound is about twice
@@ -50,10 +52,12 @@ QUANTISED_FILES = {
     "mlx_mixed/mlx": 4e-3,
     "mlx_mxfp4/mlx": 1e-3,
     "mlx_qwen3_5/mlx": 2e-3,
+    "mlx_qwen4_exp/mlx": 6e-5,
 }
 CASES = [
     *((file, "f32", MATCH) for file in FLOAT_FILES),
     *((file, "f16", F16_KV) for file in ("llama/hf", "llama3/hf", "qwen3_5_moe/model.gguf")),
+    ("qwen4_exp/hf", "f16", F16_KV),
     *((file, "f32", (np.median, limit)) for file, limit in QUANTISED_FILES.items()),
 ]
 PATHS = {"prefill": [], "decode": ["--prefill", 1], "both": ["--prefill", 23, "--batch", 9]}

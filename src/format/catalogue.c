@@ -218,7 +218,8 @@ static bool suits_streams(const hr_catalogue *c, const hr_naming *row, const cha
                           unsigned long layer) {
     const hr_ngram_shape *ngram = &c->geometry.ngram;
     if (after(rest, "ple"))
-        return ngram->order && layer == ngram->layer && (row || after(rest, "ple.ple_embedding."));
+        return c->is_drafter || (ngram->order && layer == ngram->layer &&
+                                 (row || after(rest, "ple.ple_embedding.")));
     return row && strcmp(row->name, "attn_norm") != 0 && strcmp(row->name, "ffn_norm") != 0;
 }
 
@@ -297,42 +298,6 @@ static bool has_offset_norms(const hr_catalogue *c) {
     return c->source->format == HR_FORMAT_HF;
 }
 
-static bool add_values(const hr_catalogue *c, const hr_raw_tensor *norm, double *sum, double *count,
-                       hr_error *err) {
-    if (norm->type > HR_BF16 || !norm->bytes || norm->bytes > HR_MIB) return true; /* no norm */
-    uint32_t n = (uint32_t)(norm->bytes / hr_types[norm->type].bytes);
-    float *values = hr_alloc(2, n * sizeof *values, err);
-    bool ok = values && hr_contents_read(c->source, norm, values + n, err);
-    if (ok)
-        hr_decode_row(&(hr_matrix){{norm->type, HR_F32, 1, n}, {(uint8_t *)(values + n)}}, 0,
-                      values);
-    for (uint32_t i = 0; ok && i < n; i++)
-        *sum += values[i];
-    *count += n;
-    free(values);
-    return ok;
-}
-
-/* MLX exports of a family with streams come both ways, under the same names. Trained weights have a
- * mean of about 0.2 as transformers holds them, and so of 1.2 with the 1 added. */
-static bool guess_norms(hr_catalogue *c, hr_error *err) {
-    double sum = 0, count = 0;
-    for (const hr_naming *row = hr_namings; row->name; row++) {
-        if (row->role != HR_ROLE_NORM || !spelling(c, row)) continue;
-        for (int layer = 0; layer < (int)c->geometry.layers; layer++) {
-            const hr_raw_tensor *norm = find_as(c, row, (request){layer, row->name, 0});
-            if (norm && !add_values(c, norm, &sum, &count, err)) return false;
-        }
-    }
-    double mean = count ? sum / count : 0;
-    c->offset_norms = mean < 0.7;
-    return !(mean > 0.55 && mean < 0.85) ||
-           hr_fail(err, HR_ERROR_UNSUPPORTED,
-                   "%s: the norms' mean of %.2f does not tell whether 1 was added to them; try "
-                   "--norms raw and --norms shifted",
-                   c->source->path, mean);
-}
-
 static bool settle_norms(hr_catalogue *c, hr_error *err) {
     hr_norms told = c->source->norms;
     c->offset_norms = told ? told == HR_NORMS_RAW : has_offset_norms(c);
@@ -341,17 +306,19 @@ static bool settle_norms(hr_catalogue *c, hr_error *err) {
                hr_fail(err, HR_ERROR_ARGUMENT, "%s models store their norms one way; drop --norms",
                        c->geometry.architecture);
     bool from_mlx = c->source->config && !c->offset_norms;
-    return !(c->geometry.streams && from_mlx) || guess_norms(c, err);
+    return !(c->geometry.streams && from_mlx) || hr_guess_norms(c->source, &c->offset_norms, err);
 }
 
 /* Pruned releases may keep the settings of the whole model, so the router counts the experts. */
 static bool read_streams(hr_catalogue *c, hr_settings *settings) {
     hr_geometry *g = &c->geometry;
-    hr_read_streams(settings, g);
-    const hr_raw_tensor *router = peek(c, 0, "ffn_gate_inp"),
-                        *norm = peek(c, HR_NO_LAYER, "output_norm");
+    const hr_raw_tensor *router = peek(c, c->is_drafter ? (int)g->layers : 0, "ffn_gate_inp");
+    const hr_raw_tensor *norm = peek(c, HR_NO_LAYER, "output_norm");
     if (router && router->shape.size[0] >= g->experts_used)
         g->experts = HR_MIN(g->experts, router->shape.size[0]);
+    /* A drafter needs no table, and a GGUF of it alone does not show the trunk's layers. */
+    if (!c->is_drafter || settings->config) hr_read_streams(settings, g);
+    if (c->is_drafter) return !settings->failed;
     if (norm) hr_settings_refuse(settings, "a norm in front of the head (%s)", norm->name);
     return !settings->failed && hr_read_ngrams(settings, c->layers, g, &c->ngrams);
 }
@@ -425,9 +392,16 @@ const char *hr_catalogue_path(const hr_catalogue *catalogue) {
     return catalogue->source->path;
 }
 
+bool hr_catalogue_has(const hr_catalogue *catalogue, int layer, const char *name) {
+    return peek(catalogue, layer, name);
+}
+
+/* A head that was left whole when the trunk was pruned is of no use. */
 bool hr_catalogue_has_mtp(const hr_catalogue *catalogue) {
     uint32_t layer = catalogue->geometry.layers;
-    return layer < HR_MAX_LAYERS && peek(catalogue, (int)layer, "nextn.enorm");
+    const hr_raw_tensor *router = peek(catalogue, (int)layer, "ffn_gate_inp");
+    return layer < HR_MAX_LAYERS && peek(catalogue, (int)layer, "nextn.enorm") &&
+           !(router && router->shape.size[0] > catalogue->geometry.experts);
 }
 
 void hr_catalogue_close(hr_catalogue *catalogue) {

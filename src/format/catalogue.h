@@ -37,6 +37,8 @@ void hr_catalogue_close(hr_catalogue *catalogue);
 const char *hr_catalogue_path(const hr_catalogue *catalogue);
 const hr_geometry *hr_catalogue_geometry(const hr_catalogue *catalogue);
 
+bool hr_catalogue_has(const hr_catalogue *catalogue, int layer, const char *name);
+
 /* An MTP head is the layer past the trunk's last, with its own stages under "nextn." */
 bool hr_catalogue_has_mtp(const hr_catalogue *catalogue);
 

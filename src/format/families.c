@@ -140,6 +140,12 @@ const hr_naming hr_namings[] = {
     BOTH("ple_norm_query",     "ple.norm_query",                                STREAMS, NORM),
     BOTH("ple_norm_conv",      "ple.norm_conv",                                 STREAMS, NORM),
     BOTH("ple_conv1d",         "ple.conv1d",                                    STREAMS, PLAIN),
+    FOLDER("nextn.e_proj",     "fc_embedding",                                  STREAMS, PLAIN),
+    FOLDER("nextn.h_proj",     "fc_hidden",                                     STREAMS, PLAIN),
+    BOTH("nextn.hc_head_norm", "hyper_connection_mixer.hc_norm",                STREAMS, NORM),
+    GGUF("nextn.hc_head_norm", "nextn.shared_head_norm",                        STREAMS, NORM),
+    BOTH("nextn.hc_head_down", "hyper_connection_mixer.input_mix_weight_down",  STREAMS, PLAIN),
+    BOTH("nextn.hc_head_up",   "hyper_connection_mixer.input_mix_weight_up",    STREAMS, PLAIN),
 
     BOTH("nextn.eh_proj",      "fc",                                    DELTA,   PLAIN),
     BOTH("nextn.enorm",        "pre_fc_norm_embedding",                 DELTA,   NORM),

@@ -30,4 +30,8 @@ void hr_read_streams(hr_settings *settings, hr_geometry *geometry);
 bool hr_read_ngrams(hr_settings *settings, const char *layers, hr_geometry *geometry,
                     hr_sharded_table *table);
 
+/* MLX exports of such a family come with and without the 1 added to their norms, under the same
+ * names. Tells which from their values. */
+bool hr_guess_norms(const hr_source *source, bool *raw, hr_error *err);
+
 #endif

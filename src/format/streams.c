@@ -1,4 +1,7 @@
 /* The settings of a family whose residual has several streams, and whose attention has an index. */
+#include <stdlib.h>
+
+#include "format/contents.h"
 #include "format/shape.h"
 
 enum { MOST_STREAMS = 16, MOST_BUDGET = 1 << 16 };
@@ -55,4 +58,37 @@ void hr_read_streams(hr_settings *settings, hr_geometry *geometry) {
     geometry->renormalise =
         hr_setting_number(settings, "expert_weights_norm", "norm_topk_prob", true) != false;
     read_index(settings, geometry);
+}
+
+/* ---- Norms --------------------------------------------------------------------------------- */
+
+static bool add_values(const hr_source *source, const hr_raw_tensor *norm, double *sum,
+                       double *count, hr_error *err) {
+    if (norm->type > HR_BF16 || !norm->bytes || norm->bytes > HR_MIB) return true; /* no norm */
+    uint32_t n = (uint32_t)(norm->bytes / hr_types[norm->type].bytes);
+    float *values = hr_alloc(2, n * sizeof *values, err);
+    bool ok = values && hr_contents_read(source, norm, values + n, err);
+    if (ok)
+        hr_decode_row(&(hr_matrix){{norm->type, HR_F32, 1, n}, {(uint8_t *)(values + n)}}, 0,
+                      values);
+    for (uint32_t i = 0; ok && i < n; i++)
+        *sum += values[i];
+    *count += n;
+    free(values);
+    return ok;
+}
+
+/* Trained weights have a mean of about 0.2 as transformers holds them, and so of 1.2 with the 1. */
+bool hr_guess_norms(const hr_source *source, bool *raw, hr_error *err) {
+    double sum = 0, count = 0;
+    for (const hr_raw_tensor *t = source->tensors; t < source->tensors + source->tensor_count; t++)
+        if (hr_ends_with(t->name, ".hc_norm.weight") && !add_values(source, t, &sum, &count, err))
+            return false;
+    double mean = count > 0 ? sum / count : 0;
+    *raw = mean < 0.7;
+    return !(mean > 0.55 && mean < 0.85) ||
+           hr_fail(err, HR_ERROR_UNSUPPORTED,
+                   "%s: the norms' mean of %.2f does not tell whether 1 was added to them; try "
+                   "--norms raw and --norms shifted",
+                   source->path, mean);
 }

@@ -82,7 +82,8 @@ static hr_buffer embed(const hr_network *network, hr_pass *pass) {
 }
 
 uint32_t hr_network_hidden_width(const hr_network *network) {
-    return network->drafter ? network->geometry->width : 0;
+    const hr_geometry *g = network->geometry;
+    return network->drafter ? HR_MAX(g->streams, 1) * g->width : 0;
 }
 
 /* `x` has every row if the drafter follows them, else the wanted ones. */

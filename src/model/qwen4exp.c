@@ -149,6 +149,64 @@ static hr_buffer leave(hr_pass *pass, const hr_geometry *g, const void *ends, hr
     return mix_streams(pass, g, ends, x).out;
 }
 
+/* ---- The MTP head -------------------------------------------------------------------------- */
+
+/* A GGUF has one matrix, `from_both`, with the columns of the other two. */
+typedef struct mtp_stages {
+    connection last; /* first, so that the trunk's last stage serves the head too */
+    const hr_weight *token_norm, *hidden_norm, *from_token, *from_hidden, *from_both;
+} mtp_stages;
+
+static void declare_mtp(hr_builder *b, void *stages) {
+    mtp_stages *w = stages;
+    uint32_t width = b->geometry->width;
+    w->token_norm = hr_declare_vector(b, "nextn.enorm", width);
+    w->hidden_norm = hr_declare_vector(b, "nextn.hnorm", b->geometry->streams * width);
+    if (hr_catalogue_has(b->catalogue, b->layer, "nextn.eh_proj")) {
+        w->from_both = hr_declare_matrix(b, "nextn.eh_proj", width, 2 * width);
+    } else {
+        w->from_token = hr_declare_matrix(b, "nextn.e_proj", width, width);
+        w->from_hidden = hr_declare_matrix(b, "nextn.h_proj", width, width);
+    }
+    /* A file with nothing but the head may name its last stage as a trunk's. */
+    int own = b->layer;
+    bool named_as_trunk = !hr_catalogue_has(b->catalogue, own, "nextn.hc_head_up") &&
+                          !hr_catalogue_has(b->catalogue, 0, "hc_attn_up");
+    if (named_as_trunk) b->layer = HR_NO_LAYER;
+    w->last = declare_connection(b, named_as_trunk ? "output_hc" : "nextn.hc_head", false);
+    b->layer = own;
+}
+
+static hr_buffer stream_by_stream(const hr_geometry *g, hr_buffer x) {
+    return (hr_buffer){x.address, x.rows * g->streams, g->width};
+}
+
+/* One norm spans all the streams, as in vLLM and mlx-vlm. Each is then projected by itself. */
+static hr_buffer fuse(hr_pass *pass, const hr_geometry *g, const void *stages, hr_buffer embedded,
+                      hr_buffer hidden) {
+    const mtp_stages *w = stages;
+    size_t mark = pass->used;
+    hr_input token = {.rows = hr_run_norm(pass, g, w->token_norm, embedded)};
+    hr_input input = {.rows = stream_by_stream(g, hr_run_norm(pass, g, w->hidden_norm, hidden))};
+    hr_projection last = {w->from_hidden, stream_by_stream(g, hidden), 1, true};
+    if (w->from_both) {
+        hr_buffer both = hr_pass_buffer(pass, input.rows.rows, 2 * g->width);
+        spread(pass, token.rows, NULL, hidden);
+        pass->backend->columns(pass, both, 0, last.out, 0, g->width);
+        pass->backend->columns(pass, both, g->width, input.rows, 0, g->width);
+        input.rows = both;
+        last = (hr_projection){w->from_both, last.out, 1, false};
+    } else {
+        pass->backend->project(pass, &token, &(hr_projection){w->from_token, embedded, 1, false}, 1);
+        spread(pass, embedded, NULL, hidden);
+    }
+    pass->backend->project(pass, &input, &last, 1);
+    pass->used = mark;
+    return hidden;
+}
+
+static const hr_mtp_stages mtp = {sizeof(mtp_stages), declare_mtp, fuse, leave};
+
 const hr_family hr_qwen4exp_family = {.layer_bytes = sizeof(layer),
                                       .declare = declare,
                                       .mix = mix,
@@ -156,4 +214,4 @@ const hr_family hr_qwen4exp_family = {.layer_bytes = sizeof(layer),
                                       .ends_bytes = sizeof(connection),
                                       .declare_ends = declare_ends,
                                       .enter = enter,
-                                      .leave = leave};
+                                      .leave = leave, .mtp = &mtp};

@@ -139,10 +139,15 @@ static void assert_guesses(hr_model *model, const char *reference) {
 }
 
 static void the_mtp_head_guesses_as_the_reference_does(void **state) {
-    static const char *const files[][2] = {
-        {FIXTURES "/models/qwen3_5_moe/hf", NULL},
-        {FIXTURES "/models/qwen3_5_moe/model.gguf", NULL},
-        {FIXTURES "/models/qwen3_5_moe/hf", FIXTURES "/models/qwen3_5_moe/model.gguf"},
+#define QWEN35 FIXTURES "/models/qwen3_5_moe/"
+#define FLASH FIXTURES "/models/qwen4_exp/"
+    static const char *const files[][3] = {
+        {QWEN35 "hf", NULL, QWEN35 "drafts.txt"},
+        {QWEN35 "model.gguf", NULL, QWEN35 "drafts.txt"},
+        {QWEN35 "hf", QWEN35 "model.gguf", QWEN35 "drafts.txt"},
+        {FLASH "hf", NULL, FLASH "drafts.txt"},
+        {FLASH "model.gguf", FLASH "hf", FLASH "drafts.txt"},
+        {FLASH "model.gguf", FLASH "mtp.gguf", FLASH "drafts.txt"},
     };
     (void)state;
     for (size_t i = 0; i < HR_COUNT(files); i++) {
@@ -151,7 +156,7 @@ static void the_mtp_head_guesses_as_the_reference_does(void **state) {
         hr_error err;
         hr_model *model = hr_model_open(files[i][0], &options, &err);
         assert_ok(model, err);
-        assert_guesses(model, FIXTURES "/models/qwen3_5_moe/drafts.txt");
+        assert_guesses(model, files[i][2]);
         hr_model_close(model);
     }
 }
@@ -176,6 +181,7 @@ int main(void) {
         cmocka_unit_test(the_mtp_head_guesses_as_the_reference_does),
         cmocka_unit_test_prestate(drafts_leave_no_trace, FIXTURES "/models/qwen3_5_moe/model.gguf"),
         cmocka_unit_test_prestate(drafts_leave_no_trace, FIXTURES "/models/granitemoe/hf"),
+        cmocka_unit_test_prestate(drafts_leave_no_trace, FIXTURES "/models/qwen4_exp/hf"),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
