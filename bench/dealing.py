@@ -82,7 +82,7 @@ def write_tensors(out: gguf.GGUFWriter, plan: list[Tensor], rng: np.random.Gener
         if isinstance(tensor, Small):
             out.add_tensor_info(tensor.gguf_name, tensor.values.shape, f32, tensor.values.nbytes)
         else:
-            kind = gguf.GGMLQuantizationType[tensor.gguf_type]
+            kind = blocks.type_code(tensor.gguf_type)
             size = math.prod(gguf.quant_shape_to_byte_shape(tensor.shape, kind))
             out.add_tensor_info(f"{tensor.gguf_name}.weight", tensor.shape, f32, size, kind)
     out.write_header_to_file()

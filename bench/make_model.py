@@ -16,13 +16,15 @@ import os
 import sys
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import flash_model
 import gemma_model
 import gguf
 import numpy as np
+import qwen_parts as qwen
 import random_blocks as blocks
 from dealing import (
     CONTROLS,
@@ -32,32 +34,14 @@ from dealing import (
     Small,
     Tensor,
     deal,
-    describe_tokens,
     norm,
     plain_tokens,
     write_tensors,
 )
-from numpy.typing import NDArray
-from random_blocks import SPAN, STOCK_ROWS
+from qwen_parts import Shape
+from random_blocks import SPAN
 
-HEAD_SIZE, ROPE_SIZE, ROPE_BASE, ROPE_SECTIONS = 256, 64, 1e7, [11, 11, 10]
-KEY_HEADS, DELTA_SIZE, CONV = 16, 128, 4
-ATTENTION_EVERY, CONTEXT, EPSILON = 4, 262144, 1e-6
-LIFETIMES = (1, 6, 20, 50, 120, 300, 1000, 100000)  # mean ids that a span of an embedding lasts
 MLX_PREFIX = "language_model.model."
-
-
-@dataclass(frozen=True)
-class Shape:
-    layers: int
-    width: int
-    heads: int
-    kv_heads: int
-    value_heads: int
-    ffn: int
-    experts: int = 0
-    used: int = 0
-    vocabulary: int = 248320
 
 
 PRESETS = {
@@ -67,63 +51,11 @@ PRESETS = {
     "122b": Shape(48, 3072, 32, 2, 64, 1024, experts=256, used=8),
     "397b": Shape(60, 4096, 32, 2, 64, 1024, experts=512, used=10),
 }
-EVERY_PRESET: dict[str, Any] = PRESETS | gemma_model.PRESETS
-
-
-def attention(s: Shape) -> Iterator[Tensor]:
-    queries, keys = s.heads * HEAD_SIZE, s.kv_heads * HEAD_SIZE
-    yield Matrix("attn_q", "self_attn.q_proj", (2 * queries, s.width))
-    yield Matrix("attn_k", "self_attn.k_proj", (keys, s.width))
-    yield Matrix("attn_v", "self_attn.v_proj", (keys, s.width), "Q6_K")
-    yield Matrix("attn_output", "self_attn.o_proj", (s.width, queries), gain=0.5)
-    yield norm("attn_q_norm", "self_attn.q_norm", HEAD_SIZE)
-    yield norm("attn_k_norm", "self_attn.k_norm", HEAD_SIZE)
-
-
-def delta_net(s: Shape, finer: str, rng: np.random.Generator) -> Iterator[Tensor]:
-    values = s.value_heads * DELTA_SIZE
-    channels = 2 * KEY_HEADS * DELTA_SIZE + values
-    taps = rng.normal(0, 0.5, (channels, CONV)).astype(np.float32)
-    yield Matrix("attn_qkv", "linear_attn.in_proj_qkv", (channels, s.width), finer)
-    yield Matrix("attn_gate", "linear_attn.in_proj_z", (values, s.width))
-    yield Matrix("ssm_alpha", "linear_attn.in_proj_a", (s.value_heads, s.width))
-    yield Matrix("ssm_beta", "linear_attn.in_proj_b", (s.value_heads, s.width))
-    yield Matrix("ssm_out", "linear_attn.out_proj", (s.width, values), gain=0.4)
-    yield Small("ssm_conv1d.weight", "linear_attn.conv1d.weight", taps)
-    yield Small("ssm_a", "linear_attn.A_log", np.full(s.value_heads, -0.25, np.float32))
-    bias = rng.standard_normal(s.value_heads, np.float32)
-    yield Small("ssm_dt.bias", "linear_attn.dt_bias", bias)
-    yield norm("ssm_norm", "linear_attn.norm", DELTA_SIZE)
-
-
-def feed_forward(s: Shape, finer: str, expert_type: str | None) -> Iterator[Tensor]:
-    def three(
-        suffix: str, module: str, stack: tuple[int, ...], kind: str | None, gain: float
-    ) -> Iterator[Matrix]:
-        for role in ("gate", "up"):
-            names = f"ffn_{role}{suffix}", f"{module}.{role}_proj"
-            yield Matrix(*names, (*stack, s.ffn, s.width), kind or "Q4_K")
-        names = f"ffn_down{suffix}", f"{module}.down_proj"
-        yield Matrix(*names, (*stack, s.width, s.ffn), kind or finer, gain)
-
-    if not s.experts:
-        yield from three("", "mlp", (), expert_type, 0.4)
-        return
-    yield Matrix("ffn_gate_inp", "mlp.gate", (s.experts, s.width), "F32", mlx_bits=8)
-    yield from three("_exps", "mlp.switch_mlp", (s.experts,), expert_type, 1)
-    yield Matrix("ffn_gate_inp_shexp", "mlp.shared_expert_gate", (s.width,), "F32", mlx_bits=8)
-    yield from three("_shexp", "mlp.shared_expert", (), None, 0.5)
-
-
-def drifting_picks(s: Shape, rng: np.random.Generator) -> NDArray[np.int64]:
-    """Rows of the stock for each token's embedding: mostly those of the token before."""
-    lifetimes = np.resize(LIFETIMES, s.width // SPAN)
-    eras = (rng.random((s.vocabulary, len(lifetimes))) * lifetimes < 1).cumsum(axis=0)
-    return np.take_along_axis(rng.integers(0, STOCK_ROWS, eras.shape), eras - eras[0], axis=0)
+EVERY_PRESET: dict[str, Any] = PRESETS | gemma_model.PRESETS | flash_model.PRESETS
 
 
 def tensors(s: Shape, expert_type: str | None, rng: np.random.Generator) -> Iterator[Tensor]:
-    table, picks = (s.vocabulary, s.width), drifting_picks(s, rng)
+    table, picks = (s.vocabulary, s.width), qwen.drifting_picks(s, rng)
     yield Matrix("token_embd", f"{MLX_PREFIX}embed_tokens", table, "Q6_K", s.width**0.5, 4, picks)
     yield Matrix("output", "language_model.lm_head", table, "Q6_K", 2, 4, np.roll(picks, 1, axis=0))
     yield norm("output_norm", f"{MLX_PREFIX}norm", s.width)
@@ -131,69 +63,48 @@ def tensors(s: Shape, expert_type: str | None, rng: np.random.Generator) -> Iter
         finer = "Q6_K" if i % 2 else "Q4_K"
         for tensor in (
             norm("attn_norm", "input_layernorm", s.width),
-            *(delta_net(s, finer, rng) if (i + 1) % ATTENTION_EVERY else attention(s)),
+            *(
+                qwen.delta_net(s, finer, rng)
+                if (i + 1) % qwen.ATTENTION_EVERY
+                else qwen.attention(s)
+            ),
             norm("post_attention_norm", "post_attention_layernorm", s.width),
-            *feed_forward(s, finer, expert_type),
+            *qwen.feed_forward(s, finer, expert_type),
         ):
             mlx_name = f"{MLX_PREFIX}layers.{i}.{tensor.mlx_name}"
             yield replace(tensor, gguf_name=f"blk.{i}.{tensor.gguf_name}", mlx_name=mlx_name)
 
 
-def describe_gguf(out: gguf.GGUFWriter, s: Shape) -> None:
-    out.add_name("random weights")
-    out.add_block_count(s.layers)
-    out.add_context_length(CONTEXT)
-    out.add_embedding_length(s.width)
-    out.add_layer_norm_rms_eps(EPSILON)
-    out.add_head_count(s.heads)
-    out.add_head_count_kv(s.kv_heads)
-    out.add_key_length(HEAD_SIZE)
-    out.add_value_length(HEAD_SIZE)
-    out.add_rope_dimension_count(ROPE_SIZE)
-    out.add_rope_dimension_sections([*ROPE_SECTIONS, 0])
-    out.add_rope_freq_base(ROPE_BASE)
-    out.add_full_attention_interval(ATTENTION_EVERY)
-    out.add_ssm_conv_kernel(CONV)
-    out.add_ssm_state_size(DELTA_SIZE)
-    out.add_ssm_group_count(KEY_HEADS)
-    out.add_ssm_time_step_rank(s.value_heads)
-    out.add_ssm_inner_size(s.value_heads * DELTA_SIZE)
-    if s.experts:
-        out.add_expert_count(s.experts)
-        out.add_expert_used_count(s.used)
-        out.add_expert_feed_forward_length(s.ffn)
-        out.add_expert_shared_feed_forward_length(s.ffn)
-    else:
-        out.add_feed_forward_length(s.ffn)
-    describe_tokens(out, s.vocabulary)
-
-
 def write_gguf(path: Path, s: Shape, plan: list[Tensor], rng: np.random.Generator) -> None:
     out = gguf.GGUFWriter(path, "qwen35moe" if s.experts else "qwen35")
-    describe_gguf(out, s)
+    qwen.describe_gguf(out, s)
     write_tensors(out, plan, rng)
 
 
 def mlx_config(s: Shape, plan: list[Tensor]) -> dict[str, Any]:
     family = "qwen3_5_moe" if s.experts else "qwen3_5"
-    rope = {"rope_type": "default", "rope_theta": ROPE_BASE, "mrope_section": ROPE_SECTIONS}
+    rope = {
+        "rope_type": "default",
+        "rope_theta": qwen.ROPE_BASE,
+        "mrope_section": qwen.ROPE_SECTIONS,
+    }
     text = {
         "model_type": f"{family}_text",
         "num_hidden_layers": s.layers,
-        "max_position_embeddings": CONTEXT,
+        "max_position_embeddings": qwen.CONTEXT,
         "hidden_size": s.width,
         "vocab_size": s.vocabulary,
         "eos_token_id": s.vocabulary - 1,
-        "rms_norm_eps": EPSILON,
+        "rms_norm_eps": qwen.EPSILON,
         "num_attention_heads": s.heads,
         "num_key_value_heads": s.kv_heads,
-        "head_dim": HEAD_SIZE,
-        "rope_parameters": rope | {"partial_rotary_factor": ROPE_SIZE / HEAD_SIZE},
-        "full_attention_interval": ATTENTION_EVERY,
-        "linear_conv_kernel_dim": CONV,
-        "linear_key_head_dim": DELTA_SIZE,
-        "linear_value_head_dim": DELTA_SIZE,
-        "linear_num_key_heads": KEY_HEADS,
+        "head_dim": qwen.HEAD_SIZE,
+        "rope_parameters": rope | {"partial_rotary_factor": qwen.ROPE_SIZE / qwen.HEAD_SIZE},
+        "full_attention_interval": qwen.ATTENTION_EVERY,
+        "linear_conv_kernel_dim": qwen.CONV,
+        "linear_key_head_dim": qwen.DELTA_SIZE,
+        "linear_value_head_dim": qwen.DELTA_SIZE,
+        "linear_num_key_heads": qwen.KEY_HEADS,
         "linear_num_value_heads": s.value_heads,
     }
     if s.experts:
@@ -315,6 +226,8 @@ def main() -> None:
             draft = Path(scratch, "model")
             if args.preset in gemma_model.PRESETS:
                 gemma_model.write(draft, s, args.expert_type, rng)
+            elif args.preset in flash_model.PRESETS:
+                flash_model.write(draft, s, args.expert_type, rng)
             else:
                 write(draft, s, list(tensors(s, args.expert_type, rng)), rng)
             for path in Path(scratch).rglob("*"):

@@ -1,6 +1,7 @@
 """Stocks of random quantised blocks, from which a model is dealt without quantising anything."""
 
 from collections.abc import Callable
+from typing import cast
 
 import gguf
 import numpy as np
@@ -17,13 +18,20 @@ FLOAT_TYPES = ("F32", "F16", "BF16")
 # Where a block keeps its float16 scale and, if it has one, its minimum.
 FIELDS: dict[str, tuple[int, int | None]] = {
     **dict.fromkeys(("Q4_0", "Q5_0", "Q8_0", "IQ4_NL", "IQ4_XS", "IQ3_S", "IQ3_XXS"), (0, None)),
-    **dict.fromkeys(("IQ2_S", "IQ2_XS", "IQ2_XXS", "IQ1_S"), (0, None)),
+    **dict.fromkeys(("IQ2_S", "IQ2_XS", "IQ2_XXS", "IQ1_S", "Q2_0"), (0, None)),
     **dict.fromkeys(("Q4_1", "Q5_1", "Q4_K", "Q5_K"), (0, 2)),
     "Q2_K": (80, 82),
     "Q3_K": (108, None),
     "Q6_K": (208, None),
 }
 GGUF_TYPES = sorted([*FIELDS, "IQ1_M", "MXFP4", *FLOAT_TYPES])
+
+Q2_0 = cast(gguf.GGMLQuantizationType, 42)  # newer than the gguf package
+gguf.GGML_QUANT_SIZES.setdefault(Q2_0, (64, 18))
+
+
+def type_code(kind: str) -> gguf.GGMLQuantizationType:
+    return Q2_0 if kind == "Q2_0" else gguf.GGMLQuantizationType[kind]
 
 
 def float_bytes(values: Floats, kind: str) -> Bytes:
@@ -50,13 +58,16 @@ def gguf_stock(kind: str, rng: np.random.Generator) -> Callable[[float], Bytes]:
     if kind in FLOAT_TYPES:
         normal = rng.standard_normal((STOCK_ROWS, SPAN), np.float32)
         return lambda deviation: float_bytes(normal * np.float32(deviation), kind)
-    code = gguf.GGMLQuantizationType[kind]
+    code = type_code(kind)
     values, size = gguf.GGML_QUANT_SIZES[code]
     blocks = rng.integers(0, 256, (STOCK_ROWS * SPAN // values, size), np.uint8)
     one = np.ones(len(blocks), np.float32)
 
     def decoded(scale: Floats, minimum: Floats) -> Floats:
         set_factors(blocks, kind, scale, minimum)
+        if kind == "Q2_0":
+            codes = blocks[:, 2:, None] >> np.arange(0, 8, 2) & 3
+            return np.asarray((codes - 1) * scale[:, None, None], np.float32)
         return gguf.dequantize(blocks, code)
 
     if kind in FIELDS and FIELDS[kind][1] is not None:
