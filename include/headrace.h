@@ -568,6 +568,36 @@ typedef struct hr_prune_options {
 HR_API bool hr_prune(const char *model, const char *path, const hr_model_options *model_options,
                      const hr_prune_options *options, hr_error *err);
 
+/* ---- Quantising ---------------------------------------------------------------------------- */
+
+/* Receives one line for the user, such as a warning. */
+typedef void hr_note_fn(void *user, const char *line);
+
+/* Zero or NULL selects the default of any field. Norms and routers are never quantised. */
+typedef struct hr_quantize_options {
+    size_t size;
+    const char *type;         /* such as "Q8_0", or a mix such as "Q4_K_M"; default: as stored */
+    const char *expert_type;  /* of the routed experts, in place of that */
+    const char *tensor_types; /* "attn_v=Q6_K,blk.0.*=Q8_0": the last pattern that matches wins */
+    const char *imatrix;      /* the path of an importance matrix */
+    bool pure;                /* no matrix gets more bits than the type has, not even the head */
+    bool replace;             /* an output that exists */
+    hr_note_fn *note;
+    void *note_user;
+} hr_quantize_options;
+
+typedef struct hr_quantize_result {
+    size_t size;
+    uint64_t bytes, parameters; /* of the new file */
+} hr_quantize_result;
+
+/* Writes any model that hr_model_open reads as one GGUF file, which appears whole or not at all.
+ * `engine` gives the budget, the threads and the progress callback. It, `options` and `result` may
+ * be NULL. The bytes are the same on any machine. */
+HR_API bool hr_quantize(const char *model, const char *output, const hr_model_options *engine,
+                        const hr_quantize_options *options, hr_quantize_result *result,
+                        hr_error *err);
+
 #ifdef __cplusplus
 }
 #endif

@@ -44,6 +44,7 @@ typedef struct hr_settings {
     uint32_t chunk;
     bool heal;
 
+    hr_quantize_options quantize;
     const char *output;
     bool force;
 
@@ -61,6 +62,7 @@ hr_command_fn hr_cli_serve;
 enum { SERVE = 1 << 13 };
 
 /* Those that write a file. */
+hr_command_fn hr_cli_quantize;
 enum {
     QUANTIZE = 1 << 16,
     SHRINK = 1 << 17,

@@ -136,6 +136,17 @@ static const flag flags[] = {
     {"--seed", 0, SEED, "N", AT(prune.seed), PRUNE, "seed of --rank chance (default 0)"},
     {"--heal", 0, SWITCH, "", AT(heal), PRUNE | QUANTIZE, "fit the shared expert to what was lost"},
 
+    PART("Types (norms and routers stay precise)"),
+    {"--type", 0, TEXT, "TYPE", AT(quantize.type), QUANTIZE,
+     "a type such as Q8_0, or a mix such as Q4_K_M"},
+    {"--expert-type", 0, TEXT, "TYPE", AT(quantize.expert_type), QUANTIZE,
+     "another type for the routed experts"},
+    {"--tensor-type", 0, TEXT, "LIST", AT(quantize.tensor_types), QUANTIZE,
+     "types by name, as in attn_v=Q6_K,blk.0.*=Q8_0"},
+    {"--pure", 0, SWITCH, "", AT(quantize.pure), QUANTIZE, "give the head no more bits than the rest"},
+    {"--imatrix", 0, TEXT, "FILE", AT(quantize.imatrix), QUANTIZE,
+     "weigh errors by this importance matrix"},
+
     PART("Output"),
     {"--output", 'o', TEXT, "FILE", AT(output), WRITING, "the file to write"},
     {"--force", 0, SWITCH, "", AT(force), WRITING, "replace that file if it exists"},

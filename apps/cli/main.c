@@ -25,6 +25,8 @@ static const hr_command commands[] = {
      "Collect an importance matrix, as GGUF or, in FILE.dat, the old form"},
     {"tokenize", TOKENIZE, hr_cli_tokenize, "MODEL", "[-p TEXT | -f FILE] [flags]",
      "Print the token ids of a text"},
+    {"quantize", QUANTIZE, hr_cli_quantize, "MODEL", "--type TYPE -o FILE [flags]",
+     "Write the model as GGUF, in smaller types"},
     {"pull", PULL, hr_cli_pull, "ORG/REPO[:FILE]", "[flags]",
      "Download a model into the Hugging Face cache and print its path"},
 };

@@ -3,5 +3,6 @@ hr_room(format
                 families.c settings.c geometry.c rope.c streams.c ngram.c planes.c catalogue.c
                 gemma.c profile.c
                 gguf_writer.c imatrix_writer.c
+                listing.c convert.c mix.c
         USES hr_quant hr_io
         PACKAGES jansson>=2.14)

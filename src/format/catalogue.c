@@ -83,6 +83,11 @@ static const hr_raw_tensor *find(const hr_catalogue *c, request r, const hr_nami
     return NULL;
 }
 
+const hr_raw_tensor *hr_catalogue_stored(const hr_catalogue *catalogue, int layer, const char *name,
+                                         const hr_naming **row) {
+    return find(catalogue, (request){layer, name, 0}, row, NULL);
+}
+
 static const hr_raw_tensor *peek(const hr_catalogue *c, int layer, const char *name) {
     const hr_naming *row;
     return find(c, (request){layer, name, 0}, &row, NULL);

@@ -7,6 +7,8 @@
 #ifndef HR_FORMAT_CATALOGUE_H
 #define HR_FORMAT_CATALOGUE_H
 
+#include <math.h>
+
 #include "format/geometry.h"
 #include "quant/types.h"
 
@@ -16,6 +18,14 @@ typedef struct hr_catalogue hr_catalogue;
 
 /* What turns a vector's stored values into those that the forward pass expects. */
 typedef enum hr_fix { HR_FIX_NONE, HR_FIX_ADD_ONE, HR_FIX_NEGATED_EXP } hr_fix;
+
+static inline float hr_fixed(float value, hr_fix fix) {
+    switch (fix) {
+    case HR_FIX_ADD_ONE: return 1 + value;
+    case HR_FIX_NEGATED_EXP: return -expf(value);
+    default: return value;
+    }
+}
 
 typedef struct hr_place {
     uint32_t file; /* as hr_source_file counts them */
@@ -58,5 +68,10 @@ typedef enum hr_expert_part { HR_GATE, HR_UP, HR_DOWN, HR_EXPERT_PARTS } hr_expe
 /* All three of one expert, in the shapes that the geometry gives. */
 bool hr_catalogue_expert_parts(const hr_catalogue *catalogue, int layer, uint32_t expert,
                                hr_tensor parts[HR_EXPERT_PARTS], hr_error *err);
+
+/* Private to this room: the tensor that holds a name and the row that found it, or NULL. */
+struct hr_naming;
+const struct hr_raw_tensor *hr_catalogue_stored(const hr_catalogue *catalogue, int layer,
+                                                const char *name, const struct hr_naming **row);
 
 #endif

@@ -10,18 +10,12 @@ enum {
     HR_MAX_FILES = 4096,
     HR_MAX_TENSORS = 1 << 20,
     HR_MAX_KEYS = 1 << 16,
-    HR_MAX_NAME = 255, /* of a tensor */
-    HR_MAX_RANK = 6,
 };
 
 #define HR_GGUF_TABLE "per_layer_token_embd.weight"
 
 /* Element types of safetensors that are no weight type by themselves. They continue hr_type. */
 enum { HR_RAW_U8 = HR_TYPE_COUNT, HR_RAW_U32, HR_RAW_OTHER };
-
-typedef struct hr_shape {
-    uint32_t rank, size[HR_MAX_RANK]; /* the last index is the fastest, in GGUF files too */
-} hr_shape;
 
 /* A tensor as its file lists it. It lies inside the file and overlaps no other. */
 typedef struct hr_raw_tensor {

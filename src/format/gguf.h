@@ -4,14 +4,6 @@
 
 #include "format/contents.h"
 
-// clang-format off
-typedef enum hr_gguf_kind {
-    HR_GGUF_U8, HR_GGUF_I8, HR_GGUF_U16, HR_GGUF_I16, HR_GGUF_U32, HR_GGUF_I32, HR_GGUF_F32,
-    HR_GGUF_BOOL, HR_GGUF_STRING, HR_GGUF_ARRAY, HR_GGUF_U64, HR_GGUF_I64, HR_GGUF_F64,
-    HR_GGUF_KINDS
-} hr_gguf_kind;
-// clang-format on
-
 /* Bytes of a number or a boolean; 0 for every other kind, known or not. */
 size_t hr_gguf_scalar_bytes(uint32_t kind);
 

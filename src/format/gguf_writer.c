@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "format/gguf.h"
 #include "quant/half.h"
 
 enum { VERSION = 3, PREAMBLE_BYTES = 24 };

@@ -5,8 +5,9 @@
 #ifndef HR_FORMAT_GGUF_WRITER_H
 #define HR_FORMAT_GGUF_WRITER_H
 
-#include "format/gguf.h"
+#include "format/source.h"
 #include "io/output.h"
+#include "quant/types.h"
 
 enum { HR_GGUF_ALIGNMENT = 32 };
 

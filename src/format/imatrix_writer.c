@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "format/contents.h"
 #include "format/gguf_writer.h"
 #include "format/imatrix.h"
 

@@ -8,7 +8,7 @@
 /* What a tensor is to those who shrink a model. */
 typedef enum hr_kind {
     HR_KIND_PRECISE, /* norms, biases, convolutions and gates: small, and never quantised */
-    HR_KIND_ROUTER,  /* as precise, with one item for each expert */
+    HR_KIND_ROUTER,  /* as precise, with one row for each expert */
     HR_KIND_MATRIX,
     HR_KIND_EXPERTS,   /* one matrix for each expert */
     HR_KIND_EMBEDDING, /* read a row at a time */
@@ -41,12 +41,29 @@ typedef struct hr_listed {
     hr_tensor first;            /* the first item, as it is stored */
     hr_order row_order, col_order;
     const char *catalogue_name; /* by which a folder's other items are found */
-    float *computed;            /* the values of a tensor that no file holds */
+    bool computed;              /* no file holds it: its values are the listing's rope_divisors */
 } hr_listed;
 
 typedef struct hr_listing {
+    const hr_catalogue *catalogue;
     hr_listed *tensors;
     size_t count, capacity;
+    uint32_t layers; /* with a draft head's */
+    float rope_divisors[HR_MAX_HEAD_SIZE / 2];
 } hr_listing;
+
+/* Lists the tensors, and gives `keys` all metadata but a folder's tokenizer. Refuses a folder that
+ * cannot be converted. The catalogue must outlive the listing; free that even after a failure. */
+bool hr_listing_make(hr_listing *listing, const hr_source *source, const hr_catalogue *catalogue,
+                     hr_gguf_writer *keys, hr_error *err);
+void hr_listing_free(hr_listing *listing);
+
+/* Finds one item in the model's files. */
+bool hr_listing_item(const hr_listing *listing, const hr_listed *tensor, uint32_t item,
+                     hr_tensor *out, hr_error *err);
+
+static inline bool hr_is_quantizable(const hr_listed *tensor) {
+    return tensor->kind >= HR_KIND_MATRIX;
+}
 
 #endif

@@ -154,10 +154,16 @@ static double needed_number(hr_settings *settings, const char *gguf, const char 
     return hr_setting_number(settings, gguf, json, fallback);
 }
 
+static double echoed(const hr_settings *settings, const char *gguf, double value, bool whole) {
+    if (settings->echo && gguf) settings->echo(settings->echo_user, gguf, value, whole);
+    return value;
+}
+
 uint32_t hr_setting_count(hr_settings *settings, const char *gguf, const char *json,
                           uint32_t fallback, uint32_t most) {
     double number = needed_number(settings, gguf, json, fallback);
-    if (number >= 1 && number <= most && number == floor(number)) return (uint32_t)number;
+    if (number >= 1 && number <= most && number == floor(number))
+        return (uint32_t)echoed(settings, gguf, number, true);
     hr_settings_unsound(settings, "%s is %.12g, not a whole number from 1 to %u",
                         key_of(settings, gguf, json).text, number, most);
     return 1;
@@ -165,7 +171,7 @@ uint32_t hr_setting_count(hr_settings *settings, const char *gguf, const char *j
 
 double hr_setting_real(hr_settings *settings, const char *gguf, const char *json, double fallback) {
     double number = needed_number(settings, gguf, json, fallback);
-    if (number >= FLT_MIN && number <= FLT_MAX) return number;
+    if (number >= FLT_MIN && number <= FLT_MAX) return echoed(settings, gguf, number, false);
     hr_settings_unsound(settings, "%s is %g, not a positive and finite number",
                         key_of(settings, gguf, json).text, number);
     return 1;

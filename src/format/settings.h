@@ -15,6 +15,9 @@ typedef struct hr_settings {
     const json_t *section; /* if not NULL, searched before `config` */
     hr_error *err;
     bool failed;
+    /* If not NULL, hears each count and real that has a GGUF key, as it is read. */
+    void (*echo)(void *user, const char *gguf, double value, bool whole);
+    void *echo_user;
 } hr_settings;
 
 enum { HR_REQUIRED = 0 }; /* as a fallback */

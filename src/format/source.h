@@ -10,6 +10,20 @@
 typedef struct hr_source hr_source;
 typedef enum hr_format { HR_FORMAT_GGUF, HR_FORMAT_HF, HR_FORMAT_MLX } hr_format;
 
+enum { HR_MAX_NAME = 255, HR_MAX_RANK = 6 }; /* of a tensor */
+
+typedef struct hr_shape {
+    uint32_t rank, size[HR_MAX_RANK]; /* the last index is the fastest, in GGUF files too */
+} hr_shape;
+
+// clang-format off
+typedef enum hr_gguf_kind {
+    HR_GGUF_U8, HR_GGUF_I8, HR_GGUF_U16, HR_GGUF_I16, HR_GGUF_U32, HR_GGUF_I32, HR_GGUF_F32,
+    HR_GGUF_BOOL, HR_GGUF_STRING, HR_GGUF_ARRAY, HR_GGUF_U64, HR_GGUF_I64, HR_GGUF_F64,
+    HR_GGUF_KINDS
+} hr_gguf_kind;
+// clang-format on
+
 /* Reads and checks every header. Keeps no file open. */
 hr_source *hr_source_open(const char *path, hr_error *err);
 

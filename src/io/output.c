@@ -1,5 +1,6 @@
 #include "io/output.h"
 
+#include <assert.h>
 #include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
@@ -178,6 +179,22 @@ bool hr_output_pad(hr_output *output, size_t alignment, hr_error *err) {
     static const char zeros[4096];
     for (size_t left; (left = hr_round_up(output->bytes, alignment) - output->bytes);)
         if (!hr_output_write(output, zeros, HR_MIN(left, sizeof zeros), err)) return false;
+    return true;
+}
+
+bool hr_output_patch(hr_output *output, uint64_t offset, const void *data, size_t bytes,
+                     hr_error *err) {
+    assert(offset + bytes <= output->bytes);
+    for (size_t done = 0; done < bytes;) {
+        ssize_t put =
+            pwrite(output->fd, (const char *)data + done, bytes - done, (off_t)(offset + done));
+        if (put > 0)
+            done += (size_t)put;
+        else if (errno != EINTR)
+            return fail_errno(output, err);
+    }
+    if (fdatasync(output->fd) != 0) return fail_errno(output, err);
+    (void)posix_fadvise(output->fd, 0, 0, POSIX_FADV_DONTNEED);
     return true;
 }
 

@@ -29,6 +29,10 @@ bool hr_output_reserve(hr_output *output, uint64_t bytes, hr_error *err);
 bool hr_output_write(hr_output *output, const void *data, size_t bytes, hr_error *err);
 bool hr_output_pad(hr_output *output, size_t alignment, hr_error *err); /* with zeros */
 
+/* Writes over what was written before. */
+bool hr_output_patch(hr_output *output, uint64_t offset, const void *data, size_t bytes,
+                     hr_error *err);
+
 uint64_t hr_output_bytes(const hr_output *output); /* written so far */
 
 /* A path by which this process can read the file until it is finished or closed. */

@@ -1,4 +1,4 @@
 hr_room(shrink
-  SOURCES rewrite.c
+  SOURCES quantize.c rewrite.c slice.c write.c
           baseline.c calibrate.c corpus.c importance.c ridge.c shadow.c tally.c watch.c
   USES hr_runtime)

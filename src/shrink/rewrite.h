@@ -1,16 +1,16 @@
 /* Writes any model that can be opened as one GGUF file, a slice at a time and inside a budget.
  *
- * A tensor that keeps its type, and is not corrected, keeps its bytes. All that the callbacks see
- * is as a GGUF has it: llama.cpp's names, and its orders of rows and columns. Experts are numbered
- * as in the input. */
+ * A tensor that keeps its type keeps its bytes. All is seen as a GGUF has it: under llama.cpp's
+ * names, and in its orders of rows and columns. Experts are numbered as in the input. */
 #ifndef HR_SHRINK_REWRITE_H
 #define HR_SHRINK_REWRITE_H
 
-#include "format/listing.h"
+#include "format/imatrix.h"
+#include "format/mix.h"
 
 typedef struct hr_rewriter hr_rewriter;
 
-/* Zero or NULL leaves a thing as it is. Callbacks run on the caller's thread. */
+/* Zero or NULL leaves a thing as it is. */
 typedef struct hr_recipe {
     /* One for each listed tensor, of those that hr_can_encode or the tensor's hr_kept_type. */
     const hr_type *types;
@@ -21,15 +21,7 @@ typedef struct hr_recipe {
     uint32_t keep;
     const uint32_t *kept;
 
-    /* The importance of each column of an item, or NULL. It must last until the write ends. */
-    const float *(*importance)(void *user, const hr_listed *tensor, uint32_t item);
-    void *importance_user;
-
-    /* rows x cols floats to add to a tensor of one item, or NULL; they must last until the next
-     * call. To replace a matrix, add the difference. A corrected tensor whose type has no encoder
-     * needs another in `types`. */
-    const float *(*correction)(void *user, const hr_listed *tensor);
-    void *correction_user;
+    const hr_imatrix *imatrix;
 } hr_recipe;
 
 /* Reads the headers and the tokenizer. Heeds memory, threads, isa, reader, buffered and progress,
@@ -41,12 +33,12 @@ const hr_geometry *hr_rewriter_geometry(const hr_rewriter *rewriter);
 const hr_listing *hr_rewriter_listing(const hr_rewriter *rewriter);
 uint32_t hr_rewriter_layers(const hr_rewriter *rewriter); /* with a draft head's */
 
-/* The type in which a tensor is written if none is asked for: its own, where GGUF has that. */
-hr_type hr_kept_type(const hr_listed *tensor);
-
 /* As hr_output_create, and refuses to replace any of the model's files. */
 hr_output *hr_rewriter_create_output(const hr_rewriter *rewriter, const char *path, bool replace,
                                      hr_error *err);
+
+/* As hr_imatrix_open, and refuses the matrix of another model. */
+hr_imatrix *hr_rewriter_open_imatrix(const hr_rewriter *rewriter, const char *path, hr_error *err);
 
 /* The exact size of the file. */
 uint64_t hr_rewriter_bytes(hr_rewriter *rewriter, const hr_recipe *recipe);
@@ -55,8 +47,9 @@ uint64_t hr_rewriter_bytes(hr_rewriter *rewriter, const hr_recipe *recipe);
 bool hr_rewriter_read(hr_rewriter *rewriter, const hr_listed *tensor, uint32_t item, uint32_t first,
                       uint32_t count, float *out, hr_error *err);
 
-/* Refuses NaN and infinity among the weights that it encodes. The caller finishes the output; to
- * try a model without keeping it, open hr_output_draft and then close the output unfinished. */
+/* Refuses NaN and infinity among the weights, but for blocks that it copies. The caller finishes
+ * the output; to try a model without keeping it, open hr_output_draft and then close the output
+ * unfinished. */
 bool hr_rewriter_write(hr_rewriter *rewriter, const hr_recipe *recipe, hr_output *output,
                        hr_error *err);
 

@@ -1,6 +1,5 @@
 #include "store/weights.h"
 
-#include <math.h>
 #include <stdlib.h>
 
 #include "base/pages.h"
@@ -83,14 +82,6 @@ static void read_plane(loader *l, hr_place place, size_t bytes, uint8_t *buffer)
     }
 }
 
-static float fixed(float value, hr_fix fix) {
-    switch (fix) {
-    case HR_FIX_ADD_ONE: return 1 + value;
-    case HR_FIX_NEGATED_EXP: return -expf(value);
-    default: return value;
-    }
-}
-
 static void decode(hr_weight *weight, float *floats) {
     hr_matrix stored = weight->matrix;
     stored.layout = weight->tensor.layout;
@@ -100,7 +91,7 @@ static void decode(hr_weight *weight, float *floats) {
         hr_decode_row(&stored, r, row);
         for (size_t c = 0; c < cols; c++) {
             size_t at = weight->use == HR_AS_TRANSPOSED ? c * rows + r : r * cols + c;
-            floats[at] = fixed(row[c], weight->tensor.fix);
+            floats[at] = hr_fixed(row[c], weight->tensor.fix);
         }
     }
     weight->matrix = (hr_matrix){weight->matrix.layout, {(const uint8_t *)floats}};

@@ -1,7 +1,7 @@
 hr_room(text
   SOURCES adapt.c
           added.c boundaries.c bpe.c chat.c encode.c load_gguf.c load_json.c load_settings.c load_templates.c
-          split.c tokenizer.c unicode.c vocab.c
+          save_gguf.c split.c tokenizer.c unicode.c vocab.c
           jinja/builtins.c jinja/eval.c jinja/filters.c jinja/jinja.c jinja/lexer.c jinja/methods.c
           jinja/operators.c jinja/parser.c jinja/print.c jinja/tests.c jinja/text.c jinja/value.c
           jinja/vm.c

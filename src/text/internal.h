@@ -32,6 +32,9 @@ bool hr_load_gguf_vocabulary(hr_tokenizer *tokenizer, const hr_source *source, h
 bool hr_load_json_vocabulary(hr_tokenizer *tokenizer, const hr_source *source, const json_t *config,
                              hr_error *err);
 
+/* The name by which a GGUF would ask for the tokenizer's way of cutting text, or NULL. */
+const char *hr_gguf_pre_tokenizer(const hr_tokenizer *tokenizer);
+
 /* Fills the special and stop tokens and the sampling defaults. */
 bool hr_load_settings(hr_tokenizer *tokenizer, const hr_source *source, const json_t *config,
                       hr_error *err);

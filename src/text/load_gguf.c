@@ -39,6 +39,17 @@ static const struct pre_tokenizer *find_pre_tokenizer(hr_span name) {
     return NULL;
 }
 
+const char *hr_gguf_pre_tokenizer(const hr_tokenizer *tokenizer) {
+    unsigned traits = (tokenizer->nfc ? NFC : 0) | (tokenizer->ignore_merges ? IGNORE_MERGES : 0);
+    for (size_t i = 0; i < HR_COUNT(pre_tokenizers); i++) {
+        const struct pre_tokenizer *pre = &pre_tokenizers[i];
+        if ((pre->traits & ~(unsigned)BOS) == traits &&
+            hr_splitter_is(&tokenizer->splitter, pre->patterns, HR_COUNT(pre->patterns)))
+            return pre->names[0];
+    }
+    return NULL;
+}
+
 static hr_span pre_tokenizer_name(const hr_source *source) {
     hr_span name = hr_span_of("default"), architecture = hr_span_of("");
     hr_meta_string(source, "tokenizer.ggml.pre", &name);

@@ -1,6 +1,7 @@
 #include "text/split.h"
 
 #include <stdlib.h>
+#include <xxhash.h>
 
 #define PCRE2_CODE_UNIT_WIDTH 8
 #include <pcre2.h>
@@ -63,6 +64,7 @@ bool hr_splitter_add(hr_splitter *splitter, hr_span pattern, unsigned flags, hr_
                        HR_MAX_SPLITS, MAX_PATTERN_BYTES);
     char *spelled = hr_alloc(pattern.length, sizeof SPACES, err);
     if (!spelled) return false;
+    uint64_t hash = XXH3_64bits(pattern.bytes, pattern.length);
     uint32_t options = PCRE2_UTF | PCRE2_LITERAL;
     if (!(flags & HR_SPLIT_LITERAL)) {
         pattern = spell_out_spaces(pattern, spelled);
@@ -75,8 +77,17 @@ bool hr_splitter_add(hr_splitter *splitter, hr_span pattern, unsigned flags, hr_
     free(spelled);
     if (!code) return fail_pattern(failure, err);
     pcre2_jit_compile(code, PCRE2_JIT_COMPLETE); /* where this fails, PCRE2 interprets */
-    splitter->steps[splitter->count++] = (struct hr_split_step){code, flags};
+    splitter->steps[splitter->count++] = (struct hr_split_step){code, flags, hash};
     return true;
+}
+
+bool hr_splitter_is(const hr_splitter *splitter, const char *const *patterns, size_t most) {
+    size_t i = 0;
+    for (; i < most && patterns[i]; i++)
+        if (i == splitter->count || splitter->steps[i].flags ||
+            splitter->steps[i].hash != XXH3_64bits(patterns[i], strlen(patterns[i])))
+            return false;
+    return i == splitter->count;
 }
 
 void hr_splitter_free(hr_splitter *splitter) {

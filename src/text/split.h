@@ -21,12 +21,16 @@ typedef struct hr_splitter {
     struct hr_split_step {
         void *code;
         unsigned flags;
+        uint64_t hash; /* of the pattern as it was given */
     } steps[HR_MAX_SPLITS];
     size_t count;
 } hr_splitter;
 
 bool hr_splitter_add(hr_splitter *splitter, hr_span pattern, unsigned flags, hr_error *err);
 void hr_splitter_free(hr_splitter *splitter);
+
+/* True if the steps are these patterns, with no flags. The list ends early at a NULL. */
+bool hr_splitter_is(const hr_splitter *splitter, const char *const *patterns, size_t most);
 
 /* Receives a piece, which is never empty. Returns false after setting the error. */
 typedef bool hr_piece_fn(void *user, hr_span piece);
