@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import shutil
 
 import anthropic
 import openai
@@ -234,7 +235,7 @@ def test_logprobs(chat, responses):
     reply = both_chats(chat, logprobs=True, top_logprobs=3, reasoning_effort="none")
     first, *rest = scores = reply.choices[0].logprobs.content
     assert b"".join(bytes(score.bytes) for score in scores) == TEXT.encode()
-    assert [top.token for top in first.top_logprobs][0] == "The wheel"
+    assert first.top_logprobs[0].token == "The wheel"
     assert first.logprob == first.top_logprobs[0].logprob > first.top_logprobs[1].logprob
     assert all(math.isclose(score.logprob, 0, abs_tol=1e-6) for score in rest)
     reply = both_responses(responses, include=["message.output_text.logprobs"])
@@ -382,3 +383,19 @@ def test_a_template_without_tools_is_told_of_them(serve, pytestconfig):
         _, prompt = server.prompt(messages=history, tools=CHAT_TOOLS)
     assert prompt.startswith("<|im_start|>system\n") and json.dumps(CHAT_TOOLS) in prompt
     assert '{"name": "grind", "arguments": {"code": "7"}}' in prompt
+
+
+def test_granites_past_calls_are_written_as_it_wrote_them(serve, scripted_model, tmp_path):
+    model = shutil.copytree(scripted_model, tmp_path / "model")
+    vocabulary = model / "tokenizer.json"
+    vocabulary.write_text(vocabulary.read_text().replace("<fim_middle>", "<|tool_call|>"))
+    (model / "chat_template.jinja").write_text(
+        "{# answers with <|tool_call|> #}{% for m in messages %}{{ m.content }};{% endfor %}"
+    )
+    calls = [{"function": {"name": name, "arguments": "{}"}} for name in "ab"]
+    history = [user("<|tool_call|>"), {"role": "assistant", "tool_calls": calls}]
+    with serve(model) as server:
+        tokens, prompt = server.prompt(messages=history)
+    listed = json.dumps([{"name": name, "arguments": {}} for name in "ab"])
+    assert prompt == f"<|tool_call|>;<|tool_call|>{listed};"
+    assert tokens.count(token("<fim_middle>")) == 1

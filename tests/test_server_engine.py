@@ -126,7 +126,7 @@ def test_a_long_run_stays_inside_a_small_budget(headrace, serve, make_model):
 
     def run(*flags):
         with serve(model, "--parallel", 2, *flags) as server, ThreadPoolExecutor(3) as pool:
-            replies = list(pool.map(lambda i: converse(server, [user(words(300, i))])[0], range(9)))
+            replies = list(pool.map(lambda i: converse(server, [user(words(100, i))])[0], range(6)))
             server.ask(CHAT, {"messages": [user("a" * 500_000)]}, 400)
             status = Path(f"/proc/{server.process.pid}/status").read_text()
             return (

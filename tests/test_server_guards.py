@@ -151,7 +151,7 @@ def test_any_value_in_any_place_gets_an_answer_or_a_400(server):
 
 
 def test_json_as_clients_write_it(server):
-    body = b'\xef\xbb\xbf\r\n{"content": "\\ud83d\\ude00 \\ud83d \\\\ude00", "max": 18446744073709551615}'
+    body = b'\xef\xbb\xbf\r\n{"content": "\\ud83d\\ude00 \\ud83d \\\\ude00", "max": %d}' % 2**64
     assert bytes(server.ask("/tokenize", body)["tokens"]).decode() == "😀 \ufffd \\ude00"
     assert server.ask("/tokenize", {"content": "a" * 200_000})["count"] == 200_000
 

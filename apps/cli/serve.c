@@ -48,7 +48,8 @@ static hr_model *open_model(const hr_settings *settings, hr_server *server, uint
     char *path = hr_hub_locate(settings->model, settings->revision, err);
     if (!path) return NULL;
     hr_model_options options = settings->options;
-    options.reserved = HR_BODIES_RESERVED * max_body;
+    options.reserved =
+        HR_BODIES_RESERVED * max_body + (uint64_t)HR_BYTES_PER_REPLY * options.sessions;
     options.progress = hr_server_progress;
     options.progress_user = server;
     hr_model *model = hr_model_open(path, &options, err);

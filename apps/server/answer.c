@@ -182,9 +182,9 @@ hr_usage hr_answer_usage(const hr_answer *answer) {
     hr_usage usage = {0};
     for (size_t i = 0; i < answer->choice_count; i++) {
         const hr_task *task = answer->choices[i].task;
-        if (task->owns_prompt) usage.prompt += (json_int_t)answer->choices[i].prompt_tokens;
+        if (!task->choice) usage.prompt += (json_int_t)answer->choices[i].prompt_tokens;
         if (!answer->choices[i].ended) continue;
-        if (task->owns_prompt) usage.cached += (json_int_t)task->prompt.cached;
+        if (!task->choice) usage.cached += (json_int_t)task->prompt.cached;
         usage.generated += (json_int_t)task->generated;
         usage.reasoning += task->outcome.reasoning_tokens;
     }
@@ -216,6 +216,7 @@ static void destroy(hr_answer *answer) {
         hr_task_destroy(choice->task);
     }
     LIST_REMOVE(answer, link);
+    hr_recipe_destroy(answer->recipe);
     hr_request_free(&answer->request);
     evbuffer_free(answer->out);
     event_free(answer->silence);
@@ -244,6 +245,7 @@ void hr_answer_start(hr_answers *all, hr_client *client, const hr_dialect *diale
     *answer = (hr_answer){.all = all,
                           .dialect = dialect,
                           .request = *request,
+                          .recipe = tasks->recipe,
                           .client = client,
                           .choices = hr_cli_alloc(tasks->count, sizeof(hr_choice)),
                           .choice_count = tasks->count,

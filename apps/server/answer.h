@@ -62,6 +62,7 @@ struct hr_answer {
     hr_answers *all;
     const hr_dialect *dialect;
     hr_request request;
+    hr_recipe *recipe;
     hr_client *client; /* NULL once it has left or been answered; the tasks may still run */
     hr_choice *choices;
     size_t choice_count;

@@ -20,13 +20,13 @@ static json_t *value_of(hr_logprob score) {
 
 static json_t *text_of(const hr_task *task, hr_logprob score) {
     size_t length;
-    const char *bytes = hr_token_bytes(task->tokenizer, score.token, &length);
+    const char *bytes = hr_token_bytes(task->recipe->tokenizer, score.token, &length);
     return hr_json_text(bytes, length);
 }
 
 static json_t *describe_score(const hr_task *task, hr_logprob score) {
     size_t length;
-    const char *bytes = hr_token_bytes(task->tokenizer, score.token, &length);
+    const char *bytes = hr_token_bytes(task->recipe->tokenizer, score.token, &length);
     json_t *list = json_array();
     for (size_t i = 0; i < length; i++)
         json_array_append_new(list, json_integer((unsigned char)bytes[i]));
@@ -69,8 +69,9 @@ static json_t *plain_logprobs(hr_choice *choice) {
         json_array_append_new(tops, best);
         json_array_append_new(offsets, json_integer((json_int_t)choice->text_offset));
         size_t length;
-        const char *bytes = hr_token_bytes(task->tokenizer, row->token, &length);
-        for (size_t i = 0; i < length && !hr_token_is_control(task->tokenizer, row->token); i++)
+        const char *bytes = hr_token_bytes(task->recipe->tokenizer, row->token, &length);
+        for (size_t i = 0; i < length && !hr_token_is_control(task->recipe->tokenizer, row->token);
+             i++)
             choice->text_offset += (bytes[i] & 0xc0) != 0x80; /* in characters */
     }
     return json_pack("{s:o, s:o, s:o, s:o}", "tokens", tokens, "token_logprobs", values,

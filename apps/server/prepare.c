@@ -9,10 +9,14 @@ enum {
     BODY_BYTES_PER_SCORE = 32, /* as JSON, a score takes as much as so many bytes of a prompt */
 };
 
+static char *spell(const json_t *value) {
+    return hr_cli_need(json_dumps(value, JSON_COMPACT | JSON_ENCODE_ANY));
+}
+
 /* ---- Conversations ------------------------------------------------------------------------- */
 
 static bool set_variable(hr_chat *chat, const char *name, const json_t *value, hr_error *err) {
-    char *text = hr_cli_need(json_dumps(value, JSON_COMPACT | JSON_ENCODE_ANY));
+    char *text = spell(value);
     bool ok = hr_chat_set(chat, name, text, err);
     free(text);
     return ok;
@@ -173,14 +177,14 @@ static bool check_length(const hr_served *served, const hr_prompt *prompt, hr_re
     return false;
 }
 
-static bool make_sampler(const hr_served *served, hr_request *request, size_t choice,
-                         hr_task *task) {
+static void add_bias(hr_recipe *recipe, hr_token token, double value) {
+    recipe->biases =
+        hr_cli_need(reallocarray(recipe->biases, recipe->bias_count + 1, sizeof(hr_bias)));
+    recipe->biases[recipe->bias_count++] = (hr_bias){token, (float)value};
+}
+
+static bool add_biases(hr_recipe *recipe, hr_request *request) {
     hr_refusal *no = &request->refusal;
-    hr_sampling sampling = request->sampling;
-    sampling.seed += choice;
-    hr_error err;
-    task->sampler = hr_sampler_create(&sampling, served->vocabulary, &err);
-    bool ok = task->sampler;
     if (json_object_size(request->biases) > MAX_BIASES)
         return hr_refuse(no, "logit_bias", "logit_bias may name at most %d tokens", MAX_BIASES);
     const char *key;
@@ -188,40 +192,40 @@ static bool make_sampler(const hr_served *served, hr_request *request, size_t ch
     json_object_foreach((json_t *)request->biases, key, bias) {
         if (!*key || strlen(key) > 9 || key[strspn(key, "0123456789")] || !json_is_number(bias))
             return hr_refuse(no, "logit_bias", "logit_bias must map token ids to numbers");
-        ok = ok && hr_sampler_bias(task->sampler, (hr_token)strtol(key, NULL, 10),
-                                   (float)json_number_value(bias), &err);
+        add_bias(recipe, (hr_token)strtol(key, NULL, 10), json_number_value(bias));
     }
-    for (hr_token token = 0; request->ignore_eos && token < (hr_token)served->vocabulary; token++)
-        if (hr_token_is_stop(served->tokenizer, token))
-            ok = ok && hr_sampler_bias(task->sampler, token, -1000, &err);
-    return ok || hr_refuse_error(no, NULL, &err);
+    for (hr_token token = 0; request->ignore_eos && token < (hr_token)recipe->vocabulary; token++)
+        if (hr_token_is_stop(recipe->tokenizer, token)) add_bias(recipe, token, -1000);
+    return true;
 }
 
-static bool make_reply(const hr_served *served, hr_request *request, hr_task *task) {
-    const char *stops[HR_MAX_STOPS];
-    for (size_t i = 0; i < json_array_size(request->stops); i++)
+static hr_recipe *make_recipe(const hr_served *served, const hr_request *request) {
+    size_t stop_count = json_array_size(request->stops);
+    const char **stops = hr_cli_alloc(stop_count, sizeof *stops);
+    for (size_t i = 0; i < stop_count; i++)
         stops[i] = json_string_value(json_array_get(request->stops, i));
-    char *tools = json_array_size(request->tools) ? json_dumps(request->tools, JSON_COMPACT) : NULL;
-    char *schema = request->schema ? json_dumps(request->schema, JSON_COMPACT) : NULL;
-    hr_reply_options options = {.size = sizeof options,
-                                .receive = hr_task_emit,
-                                .user = task,
-                                .prompt = task->prompt.tokens,
-                                .prompt_count = task->prompt.count,
-                                .raw = request->prompts != NULL,
-                                .stops = stops,
-                                .stop_count = json_array_size(request->stops),
-                                .tools = tools,
-                                .tool_use = request->tool_use,
-                                .tool = json_string_value(request->tool),
-                                .single_call = request->single_call,
-                                .schema = schema,
-                                .reasoning_limit = request->reasoning_limit};
-    hr_error err;
-    task->reply = hr_reply_create(served->tokenizer, &options, &err);
-    free(tools);
-    free(schema);
-    return task->reply || hr_refuse_error(&request->refusal, NULL, &err);
+    hr_recipe *recipe = hr_cli_alloc(1, sizeof *recipe);
+    recipe->tokenizer = served->tokenizer;
+    recipe->vocabulary = served->vocabulary;
+    recipe->sampling = request->sampling;
+    recipe->reply =
+        (hr_reply_options){.size = sizeof recipe->reply,
+                           .raw = request->prompts != NULL,
+                           .stops = stops,
+                           .stop_count = stop_count,
+                           .tools = json_array_size(request->tools) ? spell(request->tools) : NULL,
+                           .tool_use = request->tool_use,
+                           .tool = json_string_value(request->tool),
+                           .single_call = request->single_call,
+                           .schema = request->schema ? spell(request->schema) : NULL,
+                           .reasoning_limit = request->reasoning_limit};
+    return recipe;
+}
+
+static bool try_recipe(hr_task *task, hr_refusal *refusal) {
+    bool ok = hr_task_open(task);
+    hr_task_close(task);
+    return ok || hr_refuse_error(refusal, NULL, &task->error);
 }
 
 /* The token limit is lowered to what the context, and the room for scores, can hold. */
@@ -259,11 +263,8 @@ static bool echo_prompt(const hr_served *served, json_t *given, hr_task *task,
 static bool add_task(const hr_served *served, hr_request *request, size_t total, hr_tasks *tasks) {
     size_t index = tasks->count++, choice = index % request->choices;
     json_t *given = json_array_get(request->prompts, index / request->choices);
-    hr_task *task = tasks->list[index] = hr_task_create();
-    task->tokenizer = served->tokenizer;
-    task->vocabulary = served->vocabulary;
+    hr_task *task = tasks->list[index] = hr_task_create(tasks->recipe, choice);
     task->streamed = request->stream;
-    task->owns_prompt = !choice;
     task->prompt = choice ? tasks->list[index - 1]->prompt : (hr_prompt)HR_INIT(hr_prompt);
     if (!choice && !(given ? encode_plain(served, request, given, &task->prompt)
                            : lay_out(served, request, true, &task->prompt)))
@@ -271,7 +272,7 @@ static bool add_task(const hr_served *served, hr_request *request, size_t total,
     return check_length(served, &task->prompt, &request->refusal) &&
            (!request->echo || echo_prompt(served, given, task, &request->refusal)) &&
            set_limits(served, request, total, task) &&
-           make_sampler(served, request, choice, task) && make_reply(served, request, task);
+           (index || try_recipe(task, &request->refusal));
 }
 
 bool hr_prepare_tasks(const hr_served *served, hr_request *request, hr_tasks *tasks) {
@@ -281,8 +282,8 @@ bool hr_prepare_tasks(const hr_served *served, hr_request *request, hr_tasks *ta
     if (most > HR_MAX_CHOICES) most = HR_MAX_CHOICES;
     if (total > most)
         hr_refuse(&request->refusal, "n", "a request may ask for %zu replies at most", most);
-    tasks->count = 0;
-    bool ok = !request->refusal.status;
+    *tasks = (hr_tasks){.recipe = make_recipe(served, request)};
+    bool ok = !request->refusal.status && add_biases(tasks->recipe, request);
     while (ok && tasks->count < total)
         ok = add_task(served, request, total, tasks);
     while (!ok && tasks->count)
@@ -291,5 +292,6 @@ bool hr_prepare_tasks(const hr_served *served, hr_request *request, hr_tasks *ta
     json_array_clear(request->messages);
     json_array_clear(request->tools);
     json_array_clear(request->prompts);
+    json_object_clear(request->variables);
     return ok;
 }

@@ -16,9 +16,10 @@ typedef struct hr_served {
 typedef struct hr_tasks {
     hr_task *list[HR_MAX_CHOICES]; /* each prompt's choices in turn */
     size_t count;
+    hr_recipe *recipe; /* which points into the request */
 } hr_tasks;
 
-/* On failure the request has its refusal, and there are no tasks. */
+/* On failure the request has its refusal, and there is a recipe but no task. */
 bool hr_prepare_tasks(const hr_served *served, hr_request *request, hr_tasks *tasks);
 
 /* The tokens of the request's conversation, however many. Release them with hr_free. */

@@ -134,7 +134,7 @@ static bool begin_task(hr_scheduler *s, hr_task *task) {
         if (tokens_in_common(task, s->running[i]) >= WORTH_WAITING)
             hr_prefix_cache_remember(s->cache, s->running[i]->session, NULL);
     task->session = hr_session_create(s->model, &task->error);
-    if (!task->session) return false;
+    if (!task->session || !hr_task_open(task)) return false;
     if (task->scores_prompt) return true;
     if (!hr_prefix_cache_resume(s->cache, task->session, &task->prompt, &task->error)) return false;
     s->now.cached_tokens += task->prompt.cached;
@@ -148,6 +148,7 @@ static void end_task(hr_scheduler *s, hr_task *task) {
         hr_session_destroy(task->session);
         s->unsaved = s->options->cache.directory != NULL;
     }
+    hr_task_close(task);
     s->now.replies++;
     publish(s, 0);
     task->finished = hr_cli_now();

@@ -8,10 +8,11 @@
 
 #include "support.h"
 
-/* The server's share of the memory budget, in bodies of the largest size. */
+/* The server's share of the memory budget: bodies of the largest size, and replies under way. */
 enum {
     HR_BODIES_AT_ONCE = 8,                           /* being received or answered */
     HR_BODIES_RESERVED = 2 * HR_BODIES_AT_ONCE + 32, /* and one being parsed and tokenized */
+    HR_BYTES_PER_REPLY = 6 << 20, /* a sampler and a grammar, for 262,144 tokens */
 };
 
 typedef struct hr_server_options {

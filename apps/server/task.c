@@ -3,8 +3,19 @@
 #include <math.h>
 #include <stdlib.h>
 
-hr_task *hr_task_create(void) {
+void hr_recipe_destroy(hr_recipe *recipe) {
+    if (!recipe) return;
+    free(recipe->biases);
+    free((void *)recipe->reply.stops);
+    free((char *)recipe->reply.tools);
+    free((char *)recipe->reply.schema);
+    free(recipe);
+}
+
+hr_task *hr_task_create(const hr_recipe *recipe, size_t choice) {
     hr_task *task = hr_cli_alloc(1, sizeof *task);
+    task->recipe = recipe;
+    task->choice = choice;
     task->outcome.size = sizeof task->outcome;
     task->pieces = hr_cli_need(evbuffer_new());
     pthread_mutex_init(&task->lock, NULL);
@@ -12,13 +23,37 @@ hr_task *hr_task_create(void) {
 }
 
 void hr_task_destroy(hr_task *task) {
-    if (task->owns_prompt) hr_free((hr_token *)task->prompt.tokens);
-    hr_sampler_destroy(task->sampler);
-    hr_reply_destroy(task->reply);
+    if (!task->choice) hr_free((hr_token *)task->prompt.tokens);
     free(task->scores);
     evbuffer_free(task->pieces);
     pthread_mutex_destroy(&task->lock);
     free(task);
+}
+
+bool hr_task_open(hr_task *task) {
+    const hr_recipe *recipe = task->recipe;
+    hr_sampling sampling = recipe->sampling;
+    sampling.seed += task->choice;
+    task->sampler = hr_sampler_create(&sampling, recipe->vocabulary, &task->error);
+    if (!task->sampler) return false;
+    for (size_t i = 0; i < recipe->bias_count; i++)
+        if (!hr_sampler_bias(task->sampler, recipe->biases[i].token, recipe->biases[i].value,
+                             &task->error))
+            return false;
+    hr_reply_options options = recipe->reply;
+    options.receive = hr_task_emit;
+    options.user = task;
+    options.prompt = task->prompt.tokens;
+    options.prompt_count = task->prompt.count;
+    task->reply = hr_reply_create(recipe->tokenizer, &options, &task->error);
+    return task->reply != NULL;
+}
+
+void hr_task_close(hr_task *task) {
+    hr_sampler_destroy(task->sampler);
+    hr_reply_destroy(task->reply);
+    task->sampler = NULL;
+    task->reply = NULL;
 }
 
 void hr_task_emit(void *user, hr_piece piece, const char *text, size_t length) {
@@ -40,16 +75,18 @@ void hr_task_collect(hr_task *task, struct evbuffer *into) {
 void hr_task_score(hr_task *task, const float *logits, hr_token token) {
     hr_logprob *row = task->scores + task->scored++ * task->score_width;
     row->token = token;
-    row->value =
-        logits ? hr_logprobs(logits, task->vocabulary, token, row + 1, task->score_width - 1) : NAN;
+    row->value = logits ? hr_logprobs(logits, task->recipe->vocabulary, token, row + 1,
+                                      task->score_width - 1)
+                        : NAN;
 }
 
 static bool take_one(hr_task *task, const float *logits) {
-    const float *allowed = hr_reply_filter(task->reply, logits, task->vocabulary, &task->error);
+    const float *allowed =
+        hr_reply_filter(task->reply, logits, task->recipe->vocabulary, &task->error);
     if (!allowed) return false;
     task->last = hr_sample(task->sampler, allowed);
     if (!task->generated++) task->first_token = hr_cli_now();
-    if (task->scores && !hr_token_is_stop(task->tokenizer, task->last))
+    if (task->scores && !hr_token_is_stop(task->recipe->tokenizer, task->last))
         hr_task_score(task, logits, task->last);
     return hr_reply_take(task->reply, task->last, &task->error);
 }

@@ -19,14 +19,29 @@ typedef struct hr_piece_header {
     size_t scored; /* the tokens whose scores may be read by now */
 } hr_piece_header;
 
-typedef struct hr_task {
-    TAILQ_ENTRY(hr_task) link;
+typedef struct hr_bias {
+    hr_token token;
+    float value;
+} hr_bias;
+
+/* What the tasks of a request share. Their samplers and grammars take megabytes each, so they are
+ * made from this only once they run. */
+typedef struct hr_recipe {
     const hr_tokenizer *tokenizer;
     uint32_t vocabulary;
-    hr_prompt prompt; /* whose tokens belong to the first choice of that prompt */
-    bool owns_prompt;
-    hr_sampler *sampler;
-    hr_reply *reply;
+    hr_sampling sampling;
+    hr_bias *biases;
+    size_t bias_count;
+    hr_reply_options reply; /* with its own tools, schema and list of stops */
+} hr_recipe;
+
+void hr_recipe_destroy(hr_recipe *recipe);
+
+typedef struct hr_task {
+    TAILQ_ENTRY(hr_task) link;
+    const hr_recipe *recipe;
+    size_t choice;    /* among those of its prompt */
+    hr_prompt prompt; /* whose tokens belong to the first choice */
     size_t limit;
     bool limited_by_context, streamed, scores_prompt;
 
@@ -35,6 +50,8 @@ typedef struct hr_task {
     size_t score_width, scored;
 
     hr_session *session;
+    hr_sampler *sampler;
+    hr_reply *reply;
     hr_token last;
     bool ended;
 
@@ -48,8 +65,12 @@ typedef struct hr_task {
     atomic_bool cancelled, done;
 } hr_task;
 
-hr_task *hr_task_create(void);
+hr_task *hr_task_create(const hr_recipe *recipe, size_t choice);
 void hr_task_destroy(hr_task *task);
+
+/* Makes the sampler and the reply, or else sets the task's error. Close it either way. */
+bool hr_task_open(hr_task *task);
+void hr_task_close(hr_task *task);
 
 /* The `user` of each is the task. */
 hr_reply_fn hr_task_emit;

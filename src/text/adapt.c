@@ -14,6 +14,9 @@
 #define OPEN "<tool_response>"
 #define CLOSE "</tool_response>"
 
+/* Granite 3 writes this and a list of calls, but its template has no place for past ones. */
+#define CALL_TOKEN "<|tool_call|>"
+
 #define TOOLS_INTRODUCTION                                                                         \
     "You can call these functions. To call one, write\n<tool_call>\n"                              \
     "{\"name\": \"its name\", \"arguments\": {\"parameter\": \"value\"}}\n</tool_call>\n"          \
@@ -24,7 +27,7 @@ enum { ROLE_DISTANCE = 32 /* most bytes between a turn's role and its content */
 typedef struct adapter {
     hr_span source;
     json_t *own, *variables, *messages; /* the last two are ours to change */
-    char opening[48], closing[48], ending[32];
+    char opening[48], closing[48], ending[32], calling[32];
     hr_error *err;
 } adapter;
 
@@ -69,18 +72,26 @@ static bool describe_tools(adapter *a) {
            append_json(system, "", tools, "", a->err);
 }
 
-static bool spell_calls(adapter *a) {
+static bool spell_calls_of(const adapter *a, json_t *message, const json_t *calls) {
+    bool listed = mentions(a->source, CALL_TOKEN), ok = true;
+    json_t *list = json_array();
+    for (size_t i = 0; ok && i < json_array_size(calls); i++) {
+        json_t *call = json_array_get(calls, i), *inner = json_object_get(call, "function");
+        json_array_append(list, inner ? inner : call);
+        ok = listed ||
+             append_json(message, "<tool_call>\n", inner ? inner : call, "\n</tool_call>", a->err);
+    }
+    ok = ok && (!listed || append_json(message, a->calling, list, "", a->err));
+    json_decref(list);
+    return ok;
+}
+
+static bool spell_calls(const adapter *a) {
     if (mentions(a->source, "tool_calls")) return true;
     for (size_t i = 0; i < json_array_size(a->messages); i++) {
         json_t *message = json_array_get(a->messages, i);
         const json_t *calls = json_object_get(message, "tool_calls");
-        for (size_t k = 0; k < json_array_size(calls); k++) {
-            const json_t *call = json_array_get(calls, k),
-                         *inner = json_object_get(call, "function");
-            if (!append_json(message, "<tool_call>\n", inner ? inner : call, "\n</tool_call>",
-                             a->err))
-                return false;
-        }
+        if (json_array_size(calls) && !spell_calls_of(a, message, calls)) return false;
     }
     return true;
 }
@@ -124,12 +135,16 @@ static size_t find_role(const char *bytes, const uint8_t *trusted, size_t end) {
 }
 
 /* Takes the marks out and gives the turns their role back, in place: the text only shrinks. */
-static void unmask_late_system(const adapter *a, hr_rendering *out) {
+static void unmask(const adapter *a, hr_rendering *out) {
     char *bytes = out->bytes;
     uint8_t *trusted = (uint8_t *)out->trusted;
     size_t kept = 0, opening = strlen(a->opening), closing = strlen(a->closing);
     for (size_t at = 0; at < out->length;) {
-        if (!strncmp(bytes + at, a->closing, closing)) {
+        if (!strncmp(bytes + at, a->calling, strlen(a->calling))) {
+            at += strlen(a->calling);
+            for (const char *letter = CALL_TOKEN; *letter; trusted[kept++] = 1)
+                bytes[kept] = *letter++;
+        } else if (!strncmp(bytes + at, a->closing, closing)) {
             at += closing;
         } else if (!strncmp(bytes + at, a->opening, opening)) {
             at += opening;
@@ -190,6 +205,7 @@ static void choose_marks(adapter *a) {
     if (getrandom(&secret, sizeof secret, 0) < 0) secret = (uint64_t)(hr_now() * 1e9);
     snprintf(a->opening, sizeof a->opening, OPEN "%016" PRIx64, secret);
     snprintf(a->closing, sizeof a->closing, "z%016" PRIx64 CLOSE, secret);
+    snprintf(a->calling, sizeof a->calling, "x%016" PRIx64, secret);
     snprintf(a->ending, sizeof a->ending, "y%016" PRIx64, secret);
 }
 
@@ -205,8 +221,7 @@ bool hr_render_adapted(hr_span source, json_t *own, json_t *request, hr_renderin
               (!open || mark_ending(&a)) && disguise_late_system(&a) &&
               hr_jinja_render(source, own, a.variables, out, err);
     json_decref(a.variables);
-    if (ok && memmem(out->bytes, out->length, a.opening, strlen(a.opening)))
-        unmask_late_system(&a, out);
+    if (ok && mentions((hr_span){out->bytes, out->length}, a.calling + 1)) unmask(&a, out);
     if (ok && (!open || cut_at_ending(&a, out))) return true;
     free(out->bytes);
     *out = (hr_rendering){0};
