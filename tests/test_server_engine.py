@@ -8,6 +8,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import pytest
 from serving import BODIES, read_event, script, user, wait_until
 
 pytest_plugins = ["serving"]
@@ -119,7 +120,9 @@ def test_replies_that_start_together_read_their_prompt_once(serve, hybrid_model,
             assert server.ask("/state")["tokens"]["prompt"] < 2100
 
 
-def test_a_long_run_stays_inside_a_small_budget(headrace, serve, make_model):
+def test_a_long_run_stays_inside_a_small_budget(headrace, command, binary, serve, make_model):
+    if len(command) > 1 or re.search(rb"__[at]san_init", binary.read_bytes()):
+        pytest.skip("an emulator's or a sanitizer's memory counts too")
     model = make_model("--experts", 256)
     refusal = headrace("serve", model, "--port", 0, "--parallel", 2, "--mem", "1M", status=1).stderr
     least = re.search(r"--mem (\S+) or more", refusal)[1]
@@ -159,6 +162,7 @@ def test_an_idle_server_does_nothing(serve, hybrid_model, tmp_path):
 def test_sigterm_lets_replies_finish_and_a_second_ends_them(serve, scripted_model):
     with serve(scripted_model, "--parallel", 2) as server:
         endless = server.begin(MESSAGES, BODIES[MESSAGES] | script("endless"))
+        server.wait_for(running=1)
         kept = server.begin("/health")
         kept.getresponse().read()
         finite = server.begin(CHAT, ENDLESS | {"stream": True, "max_tokens": 3000}).getresponse()

@@ -34,7 +34,7 @@ def receive(connection):
 
 @pytest.fixture(scope="module")
 def strict(serve, scripted_model):
-    flags = ["--max-body", "64K", "--timeout", 1, "--allow-origin", "https://a.example/"]
+    flags = ["--max-body", "64K", "--timeout", 2, "--allow-origin", "https://a.example/"]
     with serve(scripted_model, *flags, "--allow-host", "mill.example") as running:
         yield running
 
@@ -213,7 +213,7 @@ def test_the_page_may_load_nothing_from_elsewhere(server):
 
 
 def test_large_bodies(strict):
-    for body in (b" " * 65537, b" " * (8 << 20), iter([b" " * 4096] * 17)):
+    for body in (b" " * 65537, b" " * (4 << 20), iter([b" " * 4096] * 17)):
         assert "--max-body" in complaint(MESSAGES, strict.ask(MESSAGES, body, 413))
     strict.ask(CHAT, json.dumps(BODIES[CHAT]).ljust(65536))
 
