@@ -11,8 +11,10 @@ import select
 import shutil
 import signal
 import subprocess
+import termios
 import time
 from itertools import pairwise
+from pathlib import Path
 
 import pytest
 from test_cli import DENSE, MOE, Terminal
@@ -203,7 +205,7 @@ def test_a_cache_directory_that_cannot_be_used(headrace, tmp_path):
 class Chat(Terminal):
     def __init__(self, command, model, *flags):
         super().__init__(command, "chat", model, *GREEDY, *flags)
-        self.wait_for(b"> ")
+        self.wait_for_prompt(b"")
 
     def wait_for(self, pattern):
         """Returns what was shown up to the pattern, and forgets it."""
@@ -213,10 +215,21 @@ class Chat(Terminal):
         text, self.shown = self.shown[: found.end()], self.shown[found.end() :]
         return text
 
+    def wait_for_keys(self):
+        """libedit takes the terminal after it prints the prompt, and sees Ctrl-C only in a read."""
+        status = Path(f"/proc/{self.process.pid}/stat")
+        while termios.tcgetattr(self.screen) == self.modes or ") S " not in status.read_text():
+            assert self.process.poll() is None
+            time.sleep(0.001)
+
+    def wait_for_prompt(self, after):
+        text = self.wait_for(after + rb"[^>]*> ")
+        self.wait_for_keys()
+        return text
+
     def type(self, keys, until=SPEED):
-        # libedit prints the prompt after it has taken the terminal, so these keys are all its own.
         os.write(self.screen, keys.encode())
-        return self.wait_for(until + rb"[^>]*> ")
+        return self.wait_for_prompt(until)
 
 
 def test_editing_history_and_several_lines(command, tmp_path):
@@ -227,6 +240,7 @@ def test_editing_history_and_several_lines(command, tmp_path):
     chat.type("/* pasted */\r\tcode\r")
     os.write(chat.screen, b"never sent")
     chat.wait_for(b"sent")
+    chat.wait_for_keys()
     chat.type("\x03", until=b"\n")
     chat.type("/lod\r", until=b"try /load")
     chat.type(f"/save {tmp_path}/chat\r", until=b"saved")

@@ -34,12 +34,12 @@ static const char *prompt(EditLine *line) {
     return "> ";
 }
 
-static unsigned char break_line(EditLine *line, int key) {
+static unsigned char break_line(EditLine *line, wint_t key) {
     (void)key;
     return el_insertstr(line, "\n") ? CC_ERROR : CC_REFRESH;
 }
 
-static unsigned char enter(EditLine *line, int key) {
+static unsigned char enter(EditLine *line, wint_t key) {
     const LineInfo *text = el_line(line);
     if (text->cursor > text->buffer && text->cursor[-1] == '\\' && text->cursor == text->lastchar) {
         el_deletestr(line, 1);
@@ -70,8 +70,9 @@ hr_editor *hr_editor_open(void) {
     el_set(line, EL_EDITOR, "emacs");
     el_set(line, EL_PROMPT, prompt);
     el_set(line, EL_SIGNAL, 1); /* a signal finds the terminal's modes as they were */
-    el_set(line, EL_ADDFN, "enter", "Send the message, unless it goes on", enter);
-    el_set(line, EL_ADDFN, "break-line", "Start another line of the message", break_line);
+    /* el_set would leak its copies of these names. */
+    el_wset(line, EL_ADDFN, L"enter", L"Send the message, unless it goes on", enter);
+    el_wset(line, EL_ADDFN, L"break-line", L"Start another line of the message", break_line);
     static const char *const keys[][2] = {{"\r", "enter"},
                                           {"\n", "enter"},
                                           {"\033\r", "break-line"},

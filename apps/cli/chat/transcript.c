@@ -41,9 +41,12 @@ static bool is_message(const json_t *message) {
 static bool check(const json_t *file, const char *path, hr_error *err) {
     const json_t *messages = json_object_get(file, "messages");
     if (!says(file, "format", FORMAT) || !json_is_array(messages))
-        return fail(err, "%s is not a saved conversation", path);
+        return fail(err,
+                    "%s is not a saved conversation: it needs \"format\": \"" FORMAT
+                    "\" and an array of \"messages\"",
+                    path);
     if (json_number_value(json_object_get(file, "version")) != VERSION)
-        return fail(err, "%s is not in version %d of the format; try a newer headrace", path,
+        return fail(err, "%s lacks \"version\": %d, the only one that this headrace reads", path,
                     VERSION);
     for (size_t i = 0; i < json_array_size(messages); i++)
         if (!is_message(json_array_get(messages, i)))

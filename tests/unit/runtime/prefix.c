@@ -414,7 +414,8 @@ static void a_saved_session_goes_on(void **state) {
 }
 
 int main(void) {
-    char *models[] = {FIXTURES "/models/qwen3_5_moe/model.gguf", FIXTURES "/models/llama/hf"};
+    char *models[] = {FIXTURES "/models/qwen3_5_moe/model.gguf", FIXTURES "/models/llama/hf",
+                      FIXTURES "/models/gemma4_moe/model.gguf"};
     int failed = 0;
     for (size_t i = 0; i < HR_COUNT(models); i++) {
 #define TEST(name) cmocka_unit_test_prestate_setup_teardown(name, set_up, tear_down, models[i])
