@@ -189,6 +189,41 @@ static void a_conversation_is_read_once(void **state) {
     assert_int_equal(request(r, extend(system_prompt(1), 7, 20), true), SYSTEM);
 }
 
+typedef struct script {
+    const text *text;
+    size_t next;
+} script;
+
+static bool pick(void *user, const float *logits, hr_token *token) {
+    (void)logits;
+    script *s = user;
+    *token = s->text->tokens[s->next++];
+    return s->next < s->text->count;
+}
+
+/* The reply repeats the prompt, across the edge of a page, and ends in the middle of a draft. */
+static void a_drafted_reply_is_reused(void **state) {
+    rig *r = *state;
+    r->options.draft = "lookup";
+    restart(r);
+    text prompt = extend((text){0}, 1, PAGE - 10), reply = prompt;
+    for (size_t i = 0; i < 30; i++)
+        reply.tokens[reply.count++] = prompt.tokens[i];
+    hr_session *session = new_session(r);
+    read_prompt(r, session, &prompt, prompt.count);
+    assert_ok(hr_prefix_cache_remember(r->cache, session, &r->err), r->err);
+    for (script s = {&reply, prompt.count + 1}; s.next < reply.count;) {
+        hr_step step = {sizeof step, session, &reply.tokens[s.next - 1], 1, pick, &s};
+        assert_ok(hr_sessions_step(&step, 1, &r->err), r->err);
+    }
+    assert_true(r->model->drafting.accepted &&
+                r->model->drafting.accepted < r->model->drafting.drafted);
+    assert_ok(hr_prefix_cache_remember(r->cache, session, &r->err), r->err);
+    hr_session_destroy(session);
+    assert_int_equal(request(r, extend(reply, 2, 9), true), reply.count - 1);
+    assert_int_equal(request(r, extend(prompt, 3, 9), true), prompt.count);
+}
+
 static void the_finished_part_of_a_prompt_is_kept(void **state) {
     rig *r = *state;
     text t = extend(system_prompt(1), 2, 200);
@@ -413,28 +448,33 @@ static void a_saved_session_goes_on(void **state) {
     hr_session_destroy(session);
 }
 
+#define TEST(name) cmocka_unit_test_prestate_setup_teardown(name, set_up, tear_down, models[i])
+
 int main(void) {
-    char *models[] = {FIXTURES "/models/qwen3_5_moe/model.gguf", FIXTURES "/models/llama/hf",
-                      FIXTURES "/models/gemma4_moe/model.gguf"};
+    char *models[] = {FIXTURES "/models/llama/hf", FIXTURES "/models/qwen3_5_moe/model.gguf",
+                      FIXTURES "/models/gemma4_moe/model.gguf", FIXTURES "/models/qwen4_exp/hf"};
     int failed = 0;
     for (size_t i = 0; i < HR_COUNT(models); i++) {
-#define TEST(name) cmocka_unit_test_prestate_setup_teardown(name, set_up, tear_down, models[i])
-        const struct CMUnitTest tests[] = {
-            TEST(a_conversation_is_read_once),
+        const struct CMUnitTest of_each_family[] = {
+            TEST(a_conversation_is_read_once),     TEST(a_drafted_reply_is_reused),
+            TEST(conversations_outlive_a_restart), TEST(any_order_of_events_gives_the_same_bits),
+            TEST(a_saved_session_goes_on),
+        };
+        const struct CMUnitTest with_and_without_snapshots[] = {
             TEST(the_finished_part_of_a_prompt_is_kept),
             TEST(a_system_prompt_whose_end_varies),
             TEST(pages_are_shared),
             TEST(a_session_takes_the_room_that_it_was_promised),
             TEST(past_turns_go_before_other_conversations),
             TEST(a_question_outlasts_its_rounds_of_calls),
-            TEST(conversations_outlive_a_restart),
             TEST(the_quota_is_kept_and_shared_prefixes_survive),
             TEST(a_damaged_file_is_a_miss_and_is_replaced),
             TEST(a_full_disk_loses_only_the_save),
-            TEST(any_order_of_events_gives_the_same_bits),
-            TEST(a_saved_session_goes_on),
         };
-        failed += cmocka_run_group_tests_name(models[i], tests, NULL, NULL);
+        failed += cmocka_run_group_tests_name(models[i], of_each_family, NULL, NULL);
+        if (i < 2)
+            failed +=
+                cmocka_run_group_tests_name(models[i], with_and_without_snapshots, NULL, NULL);
     }
     return failed != 0;
 }
