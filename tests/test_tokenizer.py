@@ -98,12 +98,15 @@ def write_gguf(folder, tokenizer, name, *, model="gpt2", architecture="llama", t
     types = [gguf.TokenType.NORMAL] * len(vocabulary)
     for index, token in tokenizer.get_added_tokens_decoder().items():
         types[index] = gguf.TokenType.CONTROL if token.special else gguf.TokenType.USER_DEFINED
+    for byte in range(256 if model == "gemma4" else 0):
+        types[vocabulary[f"<0x{byte:02X}>"]] = gguf.TokenType.BYTE
+    merges = json.loads(tokenizer.to_str())["model"]["merges"]
     writer = gguf.GGUFWriter(folder / "vocabulary.gguf", architecture)
     writer.add_tokenizer_model(model)
     writer.add_tokenizer_pre(name)
     writer.add_token_list(sorted(vocabulary, key=vocabulary.get))
     writer.add_token_types(types)
-    writer.add_token_merges([" ".join(merge) for merge in trained_model()[1]])
+    writer.add_token_merges([" ".join(merge) for merge in merges])
     writer.add_eos_token_id(vocabulary["<|end|>"])
     if template:
         writer.add_chat_template(template)
@@ -251,3 +254,41 @@ def test_a_setting_in_quotes(refusal, tmp_path):
 def test_a_folder_without_a_tokenizer(refusal, tmp_path):
     (tmp_path / "config.json").write_text("{}")
     assert "no tokenizer.json" in refusal(tmp_path)
+
+
+@cache
+def of_characters():
+    """Gemma's kind: merges start from characters, of which the rarer fall back to bytes."""
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.normalizer = normalizers.Replace(" ", "▁")
+    trainer = trainers.BpeTrainer(vocab_size=1500, limit_alphabet=70, show_progress=False)
+    samples = [mixed_text(seed, 3).replace("|>", "") for seed in range(3000)]
+    tokenizer.train_from_iterator(samples, trainer)
+    model = json.loads(tokenizer.to_str())["model"]
+    for byte in range(256):
+        model["vocab"][f"<0x{byte:02X}>"] = len(model["vocab"])
+    merges = [tuple(merge) for merge in model["merges"]]
+    tokenizer.model = models.BPE(model["vocab"], merges, byte_fallback=True)
+    tokenizer.pre_tokenizer = pre.Split(" ", "merged_with_previous")
+    tokenizer.add_special_tokens(["<|end|>"])
+    tokenizer.encode_special_tokens = True
+    return tokenizer
+
+
+def test_characters_with_a_fallback_to_bytes(check, tmp_path):
+    tokenizer, text = of_characters(), TEXT + " ▁▁ <0x41> The▁mill"
+    assert sum(token.startswith("<0x") for token in tokenizer.encode(text).tokens) > 100
+    check(write_folder(tmp_path, tokenizer), tokenizer, text)
+    check(write_gguf(tmp_path, tokenizer, "default", model="gemma4"), tokenizer, text)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda d: d["model"]["vocab"].pop("<0xE2>"), "bytes that have no token"),
+        (lambda d: d["model"].update(byte_fallback=False), "without ByteLevel"),
+        (lambda d: d["pre_tokenizer"].update(pattern={"String": "▁"}), '"Split" is not supported'),
+    ],
+)
+def test_characters_in_another_way(refusal, tmp_path, change, cause):
+    assert cause in refusal(write_folder(tmp_path, of_characters(), change))

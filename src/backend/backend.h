@@ -123,6 +123,7 @@ typedef struct hr_attention {
     /* The rows are the batch's wanted ones, and attend to what `layer` has appended before. They
      * have no k, v or k_norm. */
     bool borrows;
+    bool drafts; /* it borrows, and each row stands at its state's length and sees what is before */
     bool only_appends; /* q holds nothing, and `out` is not written */
     uint32_t layer;
     hr_buffer q, k, v; /* overwritten; v may be k, if it is normed */

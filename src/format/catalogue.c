@@ -371,8 +371,8 @@ static bool read_catalogue(hr_catalogue *c, hr_error *err) {
                        c->source->path);
     if (!settle_norms(c, err)) return false;
     c->geometry.tied_head = has_tied_head(c, &settings);
-    return survey(c, &settings) &&
-           (c->is_drafter || (check_embedding(c, err) && check_last_layer(c, err)));
+    return survey(c, &settings) && ((c->is_drafter && !c->geometry.target_width) ||
+                                    (check_embedding(c, err) && check_last_layer(c, err)));
 }
 
 static hr_catalogue *open_catalogue(const hr_source *source, bool is_drafter, hr_error *err) {

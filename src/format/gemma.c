@@ -162,7 +162,7 @@ static void read_ffn(hr_settings *s, hr_geometry *g) {
         hr_settings_refuse(s, "the activation \"%.*s\" (hidden_activation)", HR_SHOWN(name));
     g->activation = HR_GELU;
     for (uint32_t layer = 0; layer < g->layers; layer++) {
-        bool wide = is_on(s, "use_double_wide_mlp") && hr_lender(g, layer) != layer;
+        bool wide = is_on(s, "use_double_wide_mlp") && hr_borrows(g, layer);
         g->dense_width[layer] =
             s->config ? hr_setting_count(s, NULL, "intermediate_size", HR_REQUIRED,
                                          HR_MAX_FFN_WIDTH / 2) *

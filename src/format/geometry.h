@@ -73,8 +73,9 @@ typedef struct hr_geometry {
     uint32_t layer_input_width; /* of the embedding that each layer has of a token; mostly 0 */
     /* The last layers may have no keys and values of their own: see hr_lender. */
     uint32_t borrowing_layers;
-    uint32_t
-        target_width; /* in a drafter that borrows another model's keys, that model's; else 0 */
+    /* Of a drafter that borrows from another model: that one's width and, once paired, itself. */
+    uint32_t target_width;
+    const struct hr_geometry *target;
     hr_attention_shape attention, sliding;
     hr_delta_shape delta;
     uint32_t streams, stream_rank; /* of a residual with hyper-connections; else 0 */
@@ -90,12 +91,16 @@ static inline const hr_attention_shape *hr_attention_of(const hr_geometry *g, ui
     return g->mixer[layer] == HR_MIXER_SLIDING ? &g->sliding : &g->attention;
 }
 
+static inline bool hr_borrows(const hr_geometry *g, uint32_t layer) {
+    return layer < g->layers && layer >= g->layers - g->borrowing_layers;
+}
+
 /* The layer whose keys and values a layer attends to: itself or, if it borrows, the last of its
- * kind that does not. */
+ * kind that does not. A drafter's lenders are its target's layers. */
 static inline uint32_t hr_lender(const hr_geometry *g, uint32_t layer) {
-    uint32_t owners = g->layers - g->borrowing_layers;
-    for (uint32_t i = owners; layer >= owners && layer < g->layers && i--;)
-        if (g->mixer[i] == g->mixer[layer]) return i;
+    const hr_geometry *owner = g->target ? g->target : g;
+    for (uint32_t i = owner->layers - owner->borrowing_layers; hr_borrows(g, layer) && i--;)
+        if (owner->mixer[i] == g->mixer[layer]) return i;
     return layer;
 }
 

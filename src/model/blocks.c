@@ -62,7 +62,7 @@ static void project_result(hr_pass *pass, const hr_geometry *g, const hr_weight 
 hr_attention_block hr_declare_attention(hr_builder *b, unsigned features) {
     uint32_t layer = (uint32_t)b->layer;
     const hr_attention_shape *shape = hr_attention_of(b->geometry, layer);
-    bool own = hr_lender(b->geometry, layer) == layer;
+    bool own = !hr_borrows(b->geometry, layer);
     uint32_t width = b->geometry->width;
     uint32_t q = shape->heads * shape->head_size, kv = shape->kv_heads * shape->head_size;
     hr_attention_block w = {.gated = features & HR_OUTPUT_GATE,
@@ -110,7 +110,8 @@ void hr_run_attention(hr_pass *pass, const hr_geometry *g, uint32_t layer,
                        .epsilon = g->norm_epsilon,
                        .gated = w->gated,
                        .norm_values = w->norm_values,
-                       .borrows = hr_lender(g, layer) != layer,
+                       .borrows = hr_borrows(g, layer),
+                       .drafts = g->target,
                        .only_appends = pass->only_appends,
                        .layer = hr_lender(g, layer),
                        .q = in[0].out,

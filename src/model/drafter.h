@@ -33,4 +33,7 @@ bool hr_mtp_fits(const struct hr_network *network, const hr_catalogue *catalogue
  * through the builder, naming the file, if that has none or one for another model. */
 void hr_declare_mtp(struct hr_network *network, hr_builder *b);
 
+/* The same, for a catalogue whose geometry has a target_width. */
+void hr_declare_assistant(struct hr_network *network, hr_builder *b);
+
 #endif

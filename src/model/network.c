@@ -28,7 +28,7 @@ bool hr_network_build(hr_network *network, const hr_catalogue *catalogue, hr_sto
         if (strcmp(families[i].architecture, g->architecture) == 0)
             network->family = families[i].family;
     if (g->target_width)
-        return hr_fail(err, HR_ERROR_ARGUMENT,
+        return hr_fail(err, HR_ERROR_UNSUPPORTED,
                        "a %s model only drafts for another; give it with --draft-model",
                        g->architecture);
     if (!network->family)

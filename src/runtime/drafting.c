@@ -59,7 +59,8 @@ bool hr_drafting_open(hr_model *model, const char *path, hr_error *err) {
                     .weights = &model->store.weights};
     if (!drafting->source ||
         hr_store_add_files(&model->store, drafting->source, &b.first_file, &b.error))
-        hr_declare_mtp(&model->network, &b);
+        (hr_catalogue_geometry(b.catalogue)->target_width ? hr_declare_assistant
+                                                          : hr_declare_mtp)(&model->network, &b);
     if (b.error.status != HR_OK && err) *err = b.error;
     return b.error.status == HR_OK;
 }

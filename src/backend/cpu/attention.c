@@ -94,7 +94,7 @@ static void append_strip(const void *argument, uint32_t strip) {
 /* ---- Attending ----------------------------------------------------------------------------- */
 
 static uint32_t sees(const run_job *job, uint32_t query) {
-    return job->run->position + query / job->group + 1;
+    return job->run->position + query / job->group + !job->op->drafts;
 }
 
 /* The positions that have left a query's window. */
@@ -243,7 +243,11 @@ void hr_cpu_attend(hr_pass *pass, const hr_attention *op) {
     pass->used = mark;
     for (uint32_t i = 0, row = 0; hr_pass_live(pass) && row < op->q.rows; i++) {
         hr_run run = op->borrows ? wanted_run(&pass->batch, row) : pass->batch.runs[i];
-        attend_pieces(hr_cpu_of(pass), op, run, scratch);
+        if (op->drafts) run.position = run.state->length;
+        if (op->drafts && !run.position) /* it sees nothing */
+            memset(hr_row(op->out, row), 0, op->out.width * sizeof(float));
+        else
+            attend_pieces(hr_cpu_of(pass), op, run, scratch);
         row += run.rows;
     }
 }

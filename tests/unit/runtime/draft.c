@@ -7,6 +7,8 @@
 #include "runtime/session.h"
 #include "unit.h"
 
+#define GEMMA FIXTURES "/models/gemma4"
+
 enum { LENGTH = 290, PROMPT = 30, SESSIONS = 3 }; /* past a page, and up to the context's end */
 
 typedef struct reader {
@@ -117,7 +119,8 @@ static bool pick_nothing(void *user, const float *logits, hr_token *token) {
     return false;
 }
 
-/* Each line has a token and the two guesses after it. Every fifth is fed with the one before. */
+/* Each line has a token and mostly the two guesses after it. Every fifth is fed with the one
+ * before. */
 static void assert_guesses(hr_model *model, const char *reference) {
     FILE *lines = fopen(reference, "r");
     hr_error err;
@@ -129,7 +132,7 @@ static void assert_guesses(hr_model *model, const char *reference) {
         if (line % 5 == 3) continue;
         hr_step step = {sizeof step, session, tokens, count, pick_nothing, NULL};
         assert_ok(hr_sessions_step(&step, 1, &err), err);
-        for (size_t i = 0; count == 1 && i < 2; i++)
+        for (size_t i = 0; count == 1 && *rest != '\n' && i < 2; i++)
             assert_int_equal(session->tokens[session->length + i], strtol(rest, &rest, 10));
         count = 0;
     }
@@ -161,6 +164,24 @@ static void the_mtp_head_guesses_as_the_reference_does(void **state) {
     }
 }
 
+static void the_assistant_guesses_as_transformers_does(void **state) {
+    static const char *const files[][3] = {
+        {GEMMA "/hf", GEMMA "/assistant/hf", GEMMA "/drafts.txt"},
+        {GEMMA "/model.gguf", GEMMA "/assistant/model.gguf", GEMMA "/drafts.txt"},
+        {GEMMA "_moe/model.gguf", GEMMA "_moe/assistant/hf", GEMMA "_moe/drafts.txt"},
+    };
+    (void)state;
+    for (size_t i = 0; i < HR_COUNT(files); i++) {
+        hr_model_options options = {sizeof options, .kv = "f32", .draft = "mtp", .threads = 1,
+                                    .draft_model = files[i][1]};
+        hr_error err;
+        hr_model *model = hr_model_open(files[i][0], &options, &err);
+        assert_ok(model, err);
+        assert_guesses(model, files[i][2]);
+        hr_model_close(model);
+    }
+}
+
 static void the_forecast_learns_costs_and_chances(void **state) {
     (void)state;
     hr_forecast forecast;
@@ -182,6 +203,8 @@ int main(void) {
         cmocka_unit_test_prestate(drafts_leave_no_trace, FIXTURES "/models/qwen3_5_moe/model.gguf"),
         cmocka_unit_test_prestate(drafts_leave_no_trace, FIXTURES "/models/granitemoe/hf"),
         cmocka_unit_test_prestate(drafts_leave_no_trace, FIXTURES "/models/qwen4_exp/hf"),
+        cmocka_unit_test_prestate(drafts_leave_no_trace, FIXTURES "/models/gemma4/model.gguf"),
+        cmocka_unit_test(the_assistant_guesses_as_transformers_does),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
