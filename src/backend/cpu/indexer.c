@@ -103,6 +103,12 @@ static void score_page(const void *argument, uint32_t task) {
     const window_job *job = argument;
     const hr_index_run *index = job->index;
     uint32_t per_page = HR_PAGE / job->shape->block, at = task * per_page;
+    /* A page's keys are too few for the processor to find the stream, so the next are sent for. */
+    if (contenders(job, index->run->rows - 1, job->first + at + per_page, 1)) {
+        const uint8_t *next = block_keys(index, (job->first + at) / per_page + 1);
+        for (size_t i = 0; i < raw_bytes(index->cpu, job->shape) / job->shape->block; i += 64)
+            __builtin_prefetch(next + i, 0, 2);
+    }
     for (uint32_t row = 0; row < index->run->rows; row++) {
         hr_index_job work = {.keys = block_keys(index, (job->first + at) / per_page),
                              .halves = index->cpu->halves,

@@ -5,6 +5,8 @@
 #include "backend/cpu/simd/softmax.h"
 
 enum {
+    LINE = 64,
+    ROWS_AHEAD = 2 * FLOAT_ROWS,
     INDEX_HEADS = 4,
     VALUE_QUERIES = FLOAT_ROWS * FLOAT_INPUTS / STRIP_VECTORS,
 };
@@ -26,7 +28,7 @@ INLINE void add_heads(bool halves, const hr_index_job *job, size_t head, size_t 
     const uint8_t *line =
         (const uint8_t *)job->keys + hr_strip_index(size, 0, block) * item_bytes(halves);
     for (size_t d = 0; d < size; d++, line += HR_STRIP * item_bytes(halves)) {
-        prefetch(line + (size_t)4 * PREFETCH_LEAD);
+
         UNROLL
         for (size_t v = 0; v < STRIP_VECTORS; v++) {
             vf keys = load_items(halves, line, v * LANES);
@@ -59,34 +61,30 @@ static void score_blocks(const hr_index_job *job) {
 
 typedef float score_rows[HR_GATHER_QUERIES][SCORE_STRIDE];
 
-/* The sweep of the first queries prefetches the next tile's keys and values. */
 INLINE void score_tile(bool halves, const hr_gather_job *job, size_t row, size_t query,
                        score_rows scores) {
-    const uint8_t *keys[FLOAT_ROWS], *ahead[FLOAT_ROWS];
+    const uint8_t *keys[FLOAT_ROWS];
     const float *queries[FLOAT_INPUTS];
     vf sums[FLOAT_INPUTS][FLOAT_ROWS] = {{{0}}};
     UNROLL
-    for (size_t r = 0; r < FLOAT_ROWS; r++) {
+    for (size_t r = 0; r < FLOAT_ROWS; r++)
         keys[r] = job->rows[HR_MIN(row + r, job->count - 1)];
-        ahead[r] = job->rows[HR_MIN(row + r + (size_t)2 * FLOAT_ROWS, job->count - 1)];
-    }
     UNROLL
     for (size_t i = 0; i < FLOAT_INPUTS; i++)
         queries[i] = job->queries + HR_MIN(query + i, job->query_count - 1) * job->width;
     for (size_t at = 0; at < job->width; at += LANES) {
-        vf key[FLOAT_ROWS];
-        UNROLL
-        for (size_t r = 0; r < FLOAT_ROWS; r++) {
-            key[r] = load_items(halves, keys[r], at);
-            if (!query) prefetch(ahead[r] + 2 * at * item_bytes(halves));
-        }
+        vf q[FLOAT_INPUTS];
         UNROLL
         for (size_t i = 0; i < FLOAT_INPUTS; i++) {
-            vf q = load(queries[i] + at);
-            KEEP(q);
+            q[i] = load(queries[i] + at);
+            KEEP(q[i]);
+        }
+        UNROLL
+        for (size_t r = 0; r < FLOAT_ROWS; r++) {
+            vf key = load_items(halves, keys[r], at);
             UNROLL
-            for (size_t r = 0; r < FLOAT_ROWS; r++)
-                sums[i][r] = v_fma(key[r], q, sums[i][r]);
+            for (size_t i = 0; i < FLOAT_INPUTS; i++)
+                sums[i][r] = v_fma(key, q[i], sums[i][r]);
         }
     }
     UNROLL
@@ -127,9 +125,16 @@ INLINE void value_tile(bool halves, const hr_gather_job *job, size_t column, siz
 INLINE void attend(bool halves, const hr_gather_job *job) {
     _Static_assert(HR_GATHER_QUERIES % VALUE_QUERIES == 0, "tiles stay inside the scores");
     _Alignas(64) score_rows scores;
+    /* Before each sweep, its share of a later tile's keys and values is prefetched. */
+    size_t share = hr_div_up(FLOAT_ROWS, hr_div_up(job->query_count, FLOAT_INPUTS)), ahead = 0;
     for (size_t row = 0; row < job->count; row += FLOAT_ROWS)
-        for (size_t query = 0; query < job->query_count; query += FLOAT_INPUTS)
+        for (size_t query = 0; query < job->query_count; query += FLOAT_INPUTS) {
+            size_t end = row + ROWS_AHEAD + (query / FLOAT_INPUTS + 1) * share;
+            for (; ahead < HR_MIN(end, job->count); ahead++)
+                for (size_t at = 0; at < 2 * job->width * item_bytes(halves); at += LINE)
+                    prefetch(job->rows[ahead] + at);
             score_tile(halves, job, row, query, scores);
+        }
     for (size_t query = 0; query < hr_round_up(job->query_count, VALUE_QUERIES); query++)
         if (query < job->query_count)
             softmax(scores[query], 0, job->count, job->count, partial_of(job, query));
