@@ -115,7 +115,8 @@ function draw(state) {
   show("disk-total", `${size(bytes)} in all`);
   show("disk-rate", Math.round((samples.at(-1)?.bytes ?? 0) / MIB));
   show("hits", hits + misses ? `${Math.floor((100 * hits) / (hits + misses))}%` : "–");
-  show("machine", `${state.device} · ${state.isa} · ${state.threads} threads · ${state.context} tokens of context`);
+  const threads = state.threads === 1 ? "1 thread" : `${state.threads} threads`;
+  show("machine", `${state.device} · ${state.isa} · ${threads} · ${state.context} tokens of context`);
   drawChart("speed-chart", "tokens");
   drawChart("disk-chart", "bytes");
   drawPlan(state.memory);
