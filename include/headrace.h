@@ -584,6 +584,9 @@ typedef struct hr_quantize_options {
     bool replace;             /* an output that exists */
     hr_note_fn *note;
     void *note_user;
+    const hr_corpus *corpus; /* to heal on and, without `imatrix`, to collect one from */
+    bool heal;
+    hr_healing *healing; /* receives the outcome of `heal`, unless NULL */
 } hr_quantize_options;
 
 typedef struct hr_quantize_result {

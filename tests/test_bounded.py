@@ -124,3 +124,13 @@ def test_cached_conversations_stay_under_the_budget(measured, model, plan, tmp_p
     assert sum(path.stat().st_size for path in tmp_path.iterdir()) > budget - peak
     first, *_, again = report["turns"]
     assert again["text"] == first["text"]
+
+
+@pytest.mark.parametrize("how", ["imatrix", "prune --keep 16 --heal"])
+def test_calibrating_stays_under_the_budget(headrace, measured, make_model, tmp_path, how):
+    (tmp_path / "text").write_text("A headrace feeds the wheel. " * 20)
+    words = [*how.split(), make_model(), "-f", tmp_path / "text", "-n", 150, "--chunk", 30]
+    refusal = headrace(*words, "-o", tmp_path / "out", "--mem", "40M", status=1).stderr
+    advice = int(re.search(r"--mem (\d+)M", refusal)[1])
+    _, peak = measured(*words, "-o", tmp_path / "out", "--mem", f"{advice}M")
+    assert peak <= advice * MIB

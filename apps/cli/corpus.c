@@ -30,6 +30,20 @@ static bool check_text(const hr_settings *settings, const char *text, hr_error *
     return true;
 }
 
+/* A budget too small for the model is left for the work itself to refuse, which knows its needs. */
+static bool open_for_tokens(hr_engine *engine, const char *path, hr_settings settings,
+                            hr_error *err) {
+    uint64_t budget = settings.options.memory;
+    if (budget) settings.options.memory = INT64_MAX;
+    settings.options.context = 1;
+    settings.options.draft = "off";
+    if (!hr_engine_open(engine, path, &settings, err)) return false;
+    if (budget)
+        engine->info.budget =
+            budget > engine->info.least_budget ? budget : engine->info.least_budget;
+    return true;
+}
+
 bool hr_cli_corpus_open(hr_corpus *corpus, const char *path, const hr_settings *settings,
                         hr_error *err) {
     if (!settings->file) return fail_usage(err, "give the calibration text with -f FILE");
@@ -38,13 +52,11 @@ bool hr_cli_corpus_open(hr_corpus *corpus, const char *path, const hr_settings *
     *corpus = (hr_corpus){.size = sizeof *corpus,
                           .chunk = settings->chunk,
                           .name = slash ? slash + 1 : settings->file};
-    hr_settings brief = *settings;
-    brief.options.context = 1;
     hr_engine engine = {0};
     hr_token *tokens = NULL;
     char *text = hr_cli_read_text(settings->file, err);
     bool ok = text && check_text(settings, text, err) &&
-              hr_engine_open(&engine, path, &brief, err) &&
+              open_for_tokens(&engine, path, *settings, err) &&
               hr_cli_encode_text(&engine, settings, text, &tokens, &corpus->count, err);
     corpus->tokens = tokens;
     hr_engine_close(&engine);

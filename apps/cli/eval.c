@@ -70,11 +70,26 @@ static bool encode_ids(evaluation *e, const char *text, hr_error *err) {
     return ok;
 }
 
+/* Lossy modes are what is measured, so a reference runs without them. So it does without the files
+ * that belong to the model. */
+static bool open_engine(evaluation *e, const char *name, bool reference, hr_error *err) {
+    hr_settings settings = *e->settings;
+    hr_model_options *o = &settings.options;
+    o->draft = "off";
+    o->draft_model = NULL;
+    if (reference) {
+        if (o->kv && strcasecmp(o->kv, "f32") != 0) o->kv = NULL;
+        o->route_bias = o->route_top_bias = 0;
+        o->profile = o->trace = o->norms = NULL;
+    }
+    return hr_engine_open(&e->engine, name, &settings, err);
+}
+
 static bool open_input(evaluation *e, hr_error *err) {
     const hr_settings *settings = e->settings;
     const char *path = settings->eval.tokens ? settings->eval.tokens : settings->file;
     char *text = hr_cli_read_text(path, err);
-    bool ok = text && hr_engine_open(&e->engine, settings->model, settings, err);
+    bool ok = text && open_engine(e, settings->model, false, err);
     e->vocabulary = e->engine.info.vocabulary;
     ok = ok && (settings->eval.tokens ? parse_ids(e, text, err) : encode_ids(e, text, err));
     free(text);
@@ -189,9 +204,9 @@ static void close_model(evaluation *e) {
     hr_engine_close(&e->engine);
 }
 
-static bool open_model(evaluation *e, const char *name, hr_error *err) {
+static bool open_model(evaluation *e, const char *name, bool reference, hr_error *err) {
     close_model(e);
-    if (!hr_engine_open(&e->engine, name, e->settings, err)) return false;
+    if (!open_engine(e, name, reference, err)) return false;
     return e->engine.info.vocabulary == e->vocabulary ||
            fail(err, "%s has %" PRIu32 " tokens and %s has %zu; compare models of one vocabulary",
                 name, e->engine.info.vocabulary, e->settings->model, e->vocabulary);
@@ -201,14 +216,14 @@ static bool open_model(evaluation *e, const char *name, hr_error *err) {
 static bool prepare_references(evaluation *e, hr_error *err) {
     const hr_words *references = &e->settings->eval.references;
     for (size_t i = 0; i < references->count; i++)
-        if (!open_model(e, references->list[i], err)) return false;
-    return !references->count || (open_model(e, e->settings->model, err) &&
+        if (!open_model(e, references->list[i], true, err)) return false;
+    return !references->count || (open_model(e, e->settings->model, false, err) &&
                                   hr_npy_create_scratch(&e->scratch, e->vocabulary, err));
 }
 
 static bool run_reference(evaluation *e, const char *name, hr_error *err) {
     e->take_row = take_reference_row;
-    if (!hr_npy_rewind(&e->scratch, err) || !open_model(e, name, err) || !run_model(e, err))
+    if (!hr_npy_rewind(&e->scratch, err) || !open_model(e, name, true, err) || !run_model(e, err))
         return false;
     json_t *scores = describe_scores(e, true);
     hr_report_text(scores, "reference", name);

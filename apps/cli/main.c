@@ -23,6 +23,8 @@ static const hr_command commands[] = {
      "Measure perplexity, and the distance from a reference"},
     {"imatrix", IMATRIX, hr_cli_imatrix, "MODEL", "-f TEXT -o FILE [flags]",
      "Collect an importance matrix, as GGUF or, in FILE.dat, the old form"},
+    {"prune", PRUNE, hr_cli_prune, "MODEL", "--keep N -f TEXT -o FILE [flags]",
+     "Keep each layer's most useful experts"},
     {"tokenize", TOKENIZE, hr_cli_tokenize, "MODEL", "[-p TEXT | -f FILE] [flags]",
      "Print the token ids of a text"},
     {"quantize", QUANTIZE, hr_cli_quantize, "MODEL", "--type TYPE -o FILE [flags]",

@@ -6,25 +6,9 @@
 #include <stdio.h>
 #include <sys/resource.h>
 
-static bool show_progress(void *user, hr_stage stage, uint64_t done, uint64_t total) {
-    (void)user;
-    if (stage == HR_STAGE_LOAD || stage == HR_STAGE_WRITE)
-        hr_terminal_progress(stage == HR_STAGE_LOAD ? "loading" : "writing", HR_UNIT_BYTES, done,
-                             total);
-    else
-        hr_terminal_progress("reading the text", HR_UNIT_TOKENS, done, total);
-    return true;
-}
-
 static void show_note(void *user, const char *line) {
     (void)user;
     hr_terminal_note("%s", line);
-}
-
-hr_model_options hr_cli_writing_options(const hr_settings *settings) {
-    hr_model_options options = settings->options;
-    options.progress = show_progress;
-    return options;
 }
 
 hr_quantize_options hr_cli_quantize_options(const hr_settings *settings) {
@@ -40,8 +24,10 @@ json_t *hr_cli_report_written(const hr_settings *settings, uint64_t bytes, uint6
     getrusage(RUSAGE_SELF, &usage);
     json_t *report = hr_cli_need(json_object());
     hr_report_count(report, "bytes", bytes);
-    hr_report_count(report, "parameters", parameters);
-    hr_report_real(report, "bits_per_weight", 8 * (double)bytes / (double)parameters);
+    if (parameters) {
+        hr_report_count(report, "parameters", parameters);
+        hr_report_real(report, "bits_per_weight", 8 * (double)bytes / (double)parameters);
+    }
     hr_report_real(report, "seconds", hr_cli_now() - settings->start);
     hr_report_count(report, "peak_rss_bytes", (uint64_t)usage.ru_maxrss * 1024);
     return report;

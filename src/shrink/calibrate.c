@@ -43,23 +43,17 @@ static bool hear_experts(void *user, const hr_tapped_experts *layer, hr_error *e
     return true;
 }
 
-static bool listen(hr_model *model, const hr_corpus *corpus, hr_calibration *c, hr_error *err) {
+static bool listen(listener *l, hr_model *model, const hr_corpus *corpus, hr_error *err) {
+    hr_calibration *c = l->calibration;
     c->layers = model->geometry->layers;
     c->experts = model->geometry->experts;
     if (c->experts && !(c->use = hr_alloc((size_t)c->layers * c->experts, sizeof *c->use, err)))
         return false;
-    listener l = {c, NULL};
-    hr_tap tap = {c->imatrix ? hear_product : NULL, c->imatrix ? hear_hidden : NULL, hear_experts,
-                  &l};
-    hr_model_set_tap(model, &tap);
-    bool ok =
-        hr_model_set_aside(model, 0, err) &&
-        (!c->imatrix || (l.importance = hr_importance_create(model, err))) &&
-        hr_corpus_run(corpus, model, NULL, NULL, err) &&
-        (!c->imatrix || hr_importance_write(l.importance, corpus, c->legacy, c->imatrix, err));
-    hr_model_set_tap(model, NULL);
-    hr_importance_destroy(l.importance);
-    return ok;
+    if (!c->imatrix)
+        return hr_model_set_aside(model, 0, err) && hr_corpus_run(corpus, model, NULL, NULL, err);
+    return (l->importance = hr_importance_create(model, err)) &&
+           hr_corpus_run(corpus, model, NULL, NULL, err) &&
+           hr_importance_write(l->importance, corpus, c->legacy, c->imatrix, err);
 }
 
 static bool spare_inputs(const hr_output *output, const hr_source *source, hr_error *err) {
@@ -74,10 +68,14 @@ bool hr_calibrate(const char *path, const hr_model_options *options, const hr_co
     hr_corpus text;
     calibration->use = NULL;
     if (!hr_corpus_take(&text, corpus, err)) return false;
-    hr_model *model = hr_corpus_open_model(&text, path, options, err);
+    listener l = {calibration, NULL};
+    hr_tap tap = {hear_product, hear_hidden, hear_experts, &l};
+    if (!calibration->imatrix) tap = (hr_tap){.experts = hear_experts, .user = &l};
+    hr_model *model = hr_corpus_open_tapped(&text, path, options, &tap, err);
     bool ok = model &&
               (!calibration->imatrix || spare_inputs(calibration->imatrix, model->source, err)) &&
-              listen(model, &text, calibration, err);
+              listen(&l, model, &text, err);
+    hr_importance_destroy(l.importance);
     hr_model_close(model);
     return ok;
 }

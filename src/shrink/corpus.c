@@ -31,14 +31,24 @@ hr_model *hr_corpus_open_model(const hr_corpus *corpus, const char *path,
     ours.context = corpus->chunk;
     ours.sessions = 1;
     ours.draft = "off";
+    ours.draft_model = NULL;
     ours.route_bias = ours.route_top_bias = 0;
     ours.profile = ours.trace = NULL;
     return hr_model_open(path, &ours, err);
 }
 
-void hr_model_set_tap(hr_model *model, const hr_tap *tap) {
-    hr_workspace_trim(model, 0);
+hr_model *hr_corpus_open_tapped(const hr_corpus *corpus, const char *path,
+                                const hr_model_options *options, const hr_tap *tap, hr_error *err) {
+    hr_model_options ours = HR_INIT(hr_model_options);
+    if (options && !hr_take_sized(&ours, options, "hr_model_options", err)) return NULL;
+    uint64_t budget = ours.memory;
+    if (budget) ours.memory = INT64_MAX;
+    hr_model *model = hr_corpus_open_model(corpus, path, &ours, err);
+    if (!model) return NULL;
     model->backend->tap = tap;
+    if (budget) model->plan.budget = budget;
+    hr_model_set_aside(model, 0, NULL);
+    return model;
 }
 
 bool hr_model_set_aside(hr_model *model, size_t bytes, hr_error *err) {

@@ -11,11 +11,12 @@ bool hr_corpus_take(hr_corpus *to, const hr_corpus *from, hr_error *err);
 hr_model *hr_corpus_open_model(const hr_corpus *corpus, const char *path,
                                const hr_model_options *options, hr_error *err);
 
-/* Sets or, with NULL, removes the tap of a model that is not in a pass. */
-void hr_model_set_tap(hr_model *model, const hr_tap *tap);
+/* The same, with a tap that must outlive the model. A budget that is too small is not refused yet,
+ * so that hr_model_set_aside, which must come before loading, can name one that does for all. */
+hr_model *hr_corpus_open_tapped(const hr_corpus *corpus, const char *path,
+                                const hr_model_options *options, const hr_tap *tap, hr_error *err);
 
-/* Plans again, before loading, for a caller that will hold `bytes` of its own. Refuses a budget
- * that is then too small, and names the smallest that works. */
+/* Plans again, for a caller that will hold `bytes` of its own. */
 bool hr_model_set_aside(hr_model *model, size_t bytes, hr_error *err);
 
 /* What could still be set aside. */

@@ -18,6 +18,10 @@ enum { HR_HOLD_ONE_IN = 5 }; /* pieces of the text, to judge the fits by */
 bool hr_heal_check(const hr_geometry *geometry, const char *path, const hr_corpus *corpus,
                    hr_error *err);
 
+/* Refuses, before the long work, a budget too small to heal a model as large as this one. */
+bool hr_heal_admit(const char *path, const hr_model_options *options, const hr_corpus *corpus,
+                   hr_error *err);
+
 /* Raises the matrices that healing changes to Q8_0: coarser types would round the change away. */
 void hr_heal_types(const struct hr_listing *listing, hr_type *types);
 

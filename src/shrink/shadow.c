@@ -56,10 +56,10 @@ bool hr_shadow_open(hr_shadow *shadow, const hr_corpus *corpus, const char *path
     if (options && !hr_take_sized(&ours, options, "hr_model_options", err)) return false;
     ours.device = "cpu";
     ours.look_ahead = "off";
-    hr_model *model = shadow->model = hr_corpus_open_model(corpus, path, &ours, err);
-    if (!model) return false;
+    ours.norms = NULL;
     shadow->tap = (hr_tap){.experts = note_pairs, .user = shadow};
-    hr_model_set_tap(model, &shadow->tap);
+    hr_model *model = shadow->model = hr_corpus_open_tapped(corpus, path, &ours, &shadow->tap, err);
+    if (!model) return false;
 
     hr_builder b = {.catalogue = model->catalogue,
                     .geometry = model->geometry,

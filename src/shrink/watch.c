@@ -2,7 +2,6 @@
 #include <stdlib.h>
 
 #include "runtime/model.h"
-#include "shrink/corpus.h"
 
 struct hr_watch {
     hr_model *model;
@@ -36,6 +35,11 @@ static bool show_layer(void *user, const hr_tapped_experts *layer, hr_error *err
     return true;
 }
 
+static void set_tap(hr_model *model, const hr_tap *tap) {
+    hr_workspace_trim(model, 0); /* it was measured for passes of the other kind */
+    model->backend->tap = tap;
+}
+
 static bool can_watch(const hr_model *model, hr_error *err) {
     if (!model->geometry->experts)
         return hr_fail(err, HR_ERROR_UNSUPPORTED, "%s is a dense model, with no experts to watch",
@@ -50,11 +54,11 @@ hr_watch *hr_watch_start(hr_model *model, hr_watch_fn *receive, void *user, hr_e
     hr_watch *watch = hr_alloc(1, sizeof *watch + model->geometry->width * sizeof(float), err);
     if (!watch) return NULL;
     *watch = (hr_watch){model, {.experts = show_layer, .user = watch}, receive, user};
-    hr_model_set_tap(model, &watch->tap);
+    set_tap(model, &watch->tap);
     return watch;
 }
 
 void hr_watch_stop(hr_watch *watch) {
-    if (watch) hr_model_set_tap(watch->model, NULL);
+    if (watch) set_tap(watch->model, NULL);
     free(watch);
 }
