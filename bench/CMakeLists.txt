@@ -1,2 +1,6 @@
 add_executable(bench_grammar grammar.c)
 target_link_libraries(bench_grammar PRIVATE hr_text)
+add_executable(bench_replay replay.c)
+target_link_libraries(bench_replay PRIVATE hr_store)
+add_executable(bench_long_prompt long_prompt.c)
+target_link_libraries(bench_long_prompt PRIVATE hr_runtime)

@@ -90,11 +90,12 @@ typedef struct hr_model_options {
     const char *evict;       /* which experts leave memory: "learn" or "lru" */
     const char *look_ahead;  /* read likely experts early: "auto" (while it pays), "on" or "off" */
     const char *profile;     /* an STRP file, whose hottest experts are read at the start */
-    const char *trace;       /* a new file, to log every layer's choice of experts in */
-    float route_bias;        /* lossy: added to the router's logits of experts in memory */
-    float route_top_bias;    /* the same for the protected routes, the first apart */
-    uint32_t route_top;      /* how many routes are protected; default 3 */
-    const char *table; /* a GGUF file with the model's n-gram table; default: the model's own */
+    const char *pack;     /* a pack of the experts, or "off"; default: MODEL.experts if it exists */
+    const char *trace;    /* a new file, to log every layer's choice of experts in */
+    float route_bias;     /* lossy: added to the router's logits of experts in memory */
+    float route_top_bias; /* the same for the protected routes, the first apart */
+    uint32_t route_top;   /* how many routes are protected; default 3 */
+    const char *table;    /* a GGUF file with the model's n-gram table; default: the model's own */
     const char *norms; /* "raw" or "shifted": whether stored norm weights lack their 1; or "auto" */
 } hr_model_options;
 
@@ -136,7 +137,8 @@ typedef struct hr_model_info {
     uint64_t budget, least_budget;
     uint32_t context, batch, threads;
     bool automatic_budget;
-    bool resident; /* every weight fits; experts stream only if sessions borrow their room */
+    bool resident;    /* every weight fits; experts stream only if sessions borrow their room */
+    const char *pack; /* the path of the one in use, or NULL */
 } hr_model_info;
 
 HR_API void hr_model_get_info(const hr_model *model, hr_model_info *info);
@@ -170,6 +172,9 @@ HR_API void hr_model_get_experts(const hr_model *model, uint8_t *tiers, uint64_t
 /* Writes those experts, the most used first, as a file for the option `profile`. */
 HR_API bool hr_model_save_profile(const hr_model *model, const char *path, bool replace,
                                   hr_error *err);
+
+/* Copies the experts of a model that is not loaded into a file for the option `pack`. */
+HR_API bool hr_model_save_pack(hr_model *model, const char *path, bool replace, hr_error *err);
 
 /* Lists where the time of all passes went: returns the name of the index-th phase, or NULL past
  * the last. The phases do not overlap; the wait for the disk is the one named "disk". */

@@ -7,7 +7,8 @@ add_library(headrace_commands OBJECT
             chat/chat.c chat/editor.c chat/transcript.c chat/turn.c
             serve.c
             quantize.c writing.c
-            hub/hub.c hub/choose.c hub/download.c hub/remote.c hub/cache.c hub/http.c)
+            hub/hub.c hub/choose.c hub/download.c hub/remote.c hub/cache.c hub/http.c
+            pack.c profile.c)
 target_include_directories(headrace_commands PRIVATE . ${PROJECT_SOURCE_DIR}/include)
 target_link_libraries(headrace_commands PUBLIC PkgConfig::cli_packages m)
 

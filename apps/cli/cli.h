@@ -55,6 +55,7 @@ typedef bool hr_command_fn(const hr_settings *settings, hr_error *err);
 hr_command_fn hr_cli_run, hr_cli_inspect, hr_cli_bench, hr_cli_eval, hr_cli_tokenize, hr_cli_pull;
 hr_command_fn hr_cli_imatrix, hr_cli_prune;
 hr_command_fn hr_cli_chat;
+hr_command_fn hr_cli_profile, hr_cli_pack;
 
 enum { RUN = 1, INSPECT = 2, BENCH = 4, EVAL = 8, TOKENIZE = 16, PULL = 32, CHAT = 1 << 12 };
 

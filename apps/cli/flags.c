@@ -42,7 +42,7 @@ enum {
     ALL = ENGINE | TOKENIZE | PULL
 };
 
-enum { CALIBRATING = IMATRIX | PRUNE | QUANTIZE | SHRINK };
+enum { CALIBRATING = IMATRIX | PRUNE | QUANTIZE | SHRINK | PROFILE };
 
 #define AT(field) offsetof(hr_settings, field)
 #define PART(title)                                                                                \
@@ -194,6 +194,8 @@ static const flag flags[] = {
      "read likely experts early: auto, on or off"},
     {"--profile", 0, TEXT, "FILE", AT(options.profile), STREAMING,
      "start with the experts that 'profile' found hot"},
+    {"--pack", 0, TEXT, "FILE|off", AT(options.pack), STREAMING | PROFILE,
+     "read experts from it (default: MODEL.experts)"},
     {"--trace", 0, TEXT, "FILE", AT(options.trace), STREAMING,
      "log the choice of experts in a new file"},
     {"--route-bias", 0, REAL, "B", AT(options.route_bias), STREAMING,

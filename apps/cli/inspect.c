@@ -94,7 +94,7 @@ static void print_speed(const hr_model_info *info, const forecast *speed) {
 static void describe_info(json_t *report, const hr_model_info *info) {
 #define TEXT(field) hr_report_text(report, #field, info->field)
 #define NUMBER(field) hr_report_count(report, #field, info->field)
-    TEXT(architecture), TEXT(format), TEXT(device), TEXT(isa), TEXT(kv), TEXT(reader);
+    TEXT(architecture), TEXT(format), TEXT(device), TEXT(isa), TEXT(kv), TEXT(reader), TEXT(pack);
     NUMBER(layers), NUMBER(attention_layers), NUMBER(width), NUMBER(heads), NUMBER(kv_heads);
     NUMBER(head_size), NUMBER(vocabulary), NUMBER(ffn_width), NUMBER(experts), NUMBER(experts_used);
     NUMBER(trained_context), NUMBER(files), NUMBER(file_bytes), NUMBER(parameters);

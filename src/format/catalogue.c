@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "format/pack.h"
 #include "format/planes.h"
 #include "format/shape.h"
 
@@ -13,6 +14,7 @@
 struct hr_catalogue {
     const hr_source *source;
     const hr_family *family;
+    const hr_pack *pack; /* once it is checked */
     hr_geometry geometry;
     hr_sharded_table ngrams;
     char trunk[HR_MAX_NAME + 1];                 /* in front of every name but the head's */
@@ -158,12 +160,17 @@ static bool gather_expert(const hr_catalogue *c, request r, uint32_t rows, uint3
            (!fused || take_half(c, stored, row->role == HR_ROLE_SECOND_HALF, out, err));
 }
 
+static const char *const part_names[] = {"ffn_gate_exps", "ffn_up_exps", "ffn_down_exps"};
+
 bool hr_catalogue_expert(const hr_catalogue *catalogue, int layer, const char *name,
                          uint32_t expert, uint32_t rows, uint32_t cols, hr_tensor *out,
                          hr_error *err) {
     assert(expert < catalogue->geometry.experts);
     if (!gather_expert(catalogue, (request){layer, name, expert}, rows, cols, out, err))
         return false;
+    for (hr_expert_part part = HR_GATE; catalogue->pack && part < HR_EXPERT_PARTS; part++)
+        if (strcmp(name, part_names[part]) == 0)
+            hr_pack_place(catalogue->pack, layer, expert, part, out);
     if (!catalogue->single_experts && layer < (int)catalogue->geometry.layers) return true;
     hr_tensor first;
     if (!gather_expert(catalogue, (request){layer, name, 0}, rows, cols, &first, err)) return false;
@@ -176,13 +183,12 @@ bool hr_catalogue_expert(const hr_catalogue *catalogue, int layer, const char *n
 
 bool hr_catalogue_expert_parts(const hr_catalogue *catalogue, int layer, uint32_t expert,
                                hr_tensor parts[HR_EXPERT_PARTS], hr_error *err) {
-    static const char *const names[] = {"ffn_gate_exps", "ffn_up_exps", "ffn_down_exps"};
     const hr_geometry *g = &catalogue->geometry;
     for (size_t part = 0; part < HR_EXPERT_PARTS; part++) {
         uint32_t rows = part == HR_DOWN ? g->width : g->ffn_width;
         uint32_t cols = part == HR_DOWN ? g->ffn_width : g->width;
-        if (!hr_catalogue_expert(catalogue, layer, names[part], expert, rows, cols, &parts[part],
-                                 err))
+        if (!hr_catalogue_expert(catalogue, layer, part_names[part], expert, rows, cols,
+                                 &parts[part], err))
             return false;
     }
     return true;
@@ -380,7 +386,11 @@ static hr_catalogue *open_catalogue(const hr_source *source, bool is_drafter, hr
     if (!catalogue) return NULL;
     catalogue->source = source;
     catalogue->is_drafter = is_drafter;
-    if (read_catalogue(catalogue, err)) return catalogue;
+    if (read_catalogue(catalogue, err) &&
+        (!source->pack || hr_pack_check(source, catalogue, err))) {
+        catalogue->pack = source->pack;
+        return catalogue;
+    }
     hr_catalogue_close(catalogue);
     return NULL;
 }

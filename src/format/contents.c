@@ -36,12 +36,25 @@ static int by_name(const void *left, const void *right) {
     return strcmp(((const hr_raw_tensor *)left)->name, ((const hr_raw_tensor *)right)->name);
 }
 
+/* A dense-only GGUF lists its experts, at offsets past its end. */
+static bool is_left_to_pack(hr_source *source, hr_raw_tensor *tensor, const hr_input *input,
+                            uint64_t data_at) {
+    if (source->format != HR_FORMAT_GGUF || !hr_ends_with(tensor->name, "_exps.weight") ||
+        data_at > input->bytes || tensor->offset < input->bytes - data_at ||
+        tensor->offset > INT64_MAX)
+        return false;
+    tensor->offset += data_at;
+    hr_input_cut(input, tensor->offset + tensor->bytes, &source->lacking);
+    return true;
+}
+
 /* With overlaps ruled out, no model needs more memory than its files have bytes. */
-static bool place_tensors(hr_raw_tensor *tensors, size_t count, const hr_input *input,
-                          uint64_t data_at, hr_error *err) {
+static bool place_tensors(hr_source *source, hr_raw_tensor *tensors, size_t count,
+                          const hr_input *input, uint64_t data_at, hr_error *err) {
     qsort(tensors, count, sizeof *tensors, by_offset);
     uint64_t end = data_at;
     for (hr_raw_tensor *tensor = tensors; tensor < tensors + count; tensor++) {
+        if (is_left_to_pack(source, tensor, input, data_at)) continue;
         if (__builtin_add_overflow(tensor->offset, data_at, &tensor->offset) ||
             tensor->offset < end || __builtin_add_overflow(tensor->offset, tensor->bytes, &end))
             return hr_fail(err, HR_ERROR_FORMAT,
@@ -60,7 +73,8 @@ bool hr_contents_add_file(hr_source *source, const hr_input *input, uint64_t dat
     while (first && source->tensors[first - 1].file == source->file_count)
         first--;
     size_t count = source->tensor_count - first;
-    if (count && !place_tensors(source->tensors + first, count, input, data_at, err)) return false;
+    if (count && !place_tensors(source, source->tensors + first, count, input, data_at, err))
+        return false;
 
     hr_weight_file file = {.bytes = input->bytes};
     if (!hr_grow(&source->files, &source->file_capacity, source->file_count + 1, sizeof file, err))

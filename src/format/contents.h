@@ -47,6 +47,8 @@ struct hr_source {
     json_t *config;       /* of a folder: an object */
     hr_weight_file *files;
     size_t file_count, file_capacity;
+    struct hr_pack *pack;   /* or NULL */
+    hr_error lacking;       /* set if a file ends before experts that only a pack can then hold */
     hr_raw_tensor *tensors; /* sorted by name once the source is open */
     size_t tensor_count, tensor_capacity;
     hr_raw_tensor table; /* from hr_source_add_table; else without a name */

@@ -2,11 +2,13 @@
 
 #include <stdlib.h>
 #include <string.h>
+#include <strings.h>
 #include <sys/stat.h>
 
 #include "format/folder.h"
 #include "format/gguf.h"
 #include "format/json.h"
+#include "format/pack.h"
 
 static bool read_source(hr_source *source, hr_error *err) {
     struct stat status;
@@ -19,22 +21,36 @@ static bool read_source(hr_source *source, hr_error *err) {
     return ok && hr_contents_sort(source, err);
 }
 
-static hr_source *open_source(const char *path, bool metadata_only, hr_error *err) {
+static bool find_pack(hr_source *source, const char *pack, hr_error *err) {
+    bool wanted =
+        !source->metadata_only && source->file_count && !(pack && strcasecmp(pack, "off") == 0);
+    if (wanted && !hr_pack_attach(source, pack, err)) return false;
+    return source->pack || !source->lacking.status ||
+           hr_fail(err, HR_ERROR_FORMAT, "%s or, if it is dense-only, give its pack with --pack",
+                   source->lacking.message);
+}
+
+static hr_source *open_source(const char *path, const char *pack, bool metadata_only,
+                              hr_error *err) {
     hr_source *source = hr_alloc(1, sizeof *source, err);
     if (!source) return NULL;
     source->metadata_only = metadata_only;
     source->path = hr_copy_text(path, strlen(path), err);
-    if (source->path && read_source(source, err)) return source;
+    if (source->path && read_source(source, err) && find_pack(source, pack, err)) return source;
     hr_source_close(source);
     return NULL;
 }
 
 hr_source *hr_source_open(const char *path, hr_error *err) {
-    return open_source(path, false, err);
+    return open_source(path, NULL, false, err);
+}
+
+hr_source *hr_source_open_packed(const char *path, const char *pack, hr_error *err) {
+    return open_source(path, pack, false, err);
 }
 
 hr_source *hr_source_open_metadata(const char *path, hr_error *err) {
-    return open_source(path, true, err);
+    return open_source(path, NULL, true, err);
 }
 
 void hr_source_close(hr_source *source) {
@@ -46,6 +62,7 @@ void hr_source_close(hr_source *source) {
     free(source->tensors);
     free(source->table.name);
     free(source->files);
+    free(source->pack);
     hr_metadata_free(&source->metadata);
     json_decref(source->config);
     free(source->path);
@@ -93,6 +110,21 @@ uint32_t hr_source_file_count(const hr_source *source) {
 const char *hr_source_file(const hr_source *source, uint32_t file, uint64_t *bytes) {
     if (bytes) *bytes = source->files[file].bytes;
     return source->files[file].path;
+}
+
+const char *hr_source_pack(const hr_source *source) {
+    return source->pack ? source->files[source->pack->file].path : NULL;
+}
+
+hr_output *hr_source_output(const hr_source *source, const char *path, bool replace,
+                            hr_error *err) {
+    hr_output *output = hr_output_create(path, replace, err);
+    bool ok = output && hr_output_spare(output, source->path, err);
+    for (size_t file = 0; ok && file < source->file_count; file++)
+        ok = hr_output_spare(output, source->files[file].path, err);
+    if (ok) return output;
+    hr_output_close(output);
+    return NULL;
 }
 
 bool hr_source_text(const hr_source *source, const char *name, char **text, size_t *length,

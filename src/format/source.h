@@ -5,7 +5,7 @@
 
 #include <jansson.h>
 
-#include "base/base.h"
+#include "io/output.h"
 
 typedef struct hr_source hr_source;
 typedef enum hr_format { HR_FORMAT_GGUF, HR_FORMAT_HF, HR_FORMAT_MLX } hr_format;
@@ -27,6 +27,10 @@ typedef enum hr_gguf_kind {
 /* Reads and checks every header. Keeps no file open. */
 hr_source *hr_source_open(const char *path, hr_error *err);
 
+/* The same, with this pack of experts in place of any that lies beside the model; "off" for none.
+ */
+hr_source *hr_source_open_packed(const char *path, const char *pack, hr_error *err);
+
 /* For the tokenizer alone: reads metadata, and neither needs nor checks any weights. */
 hr_source *hr_source_open_metadata(const char *path, hr_error *err);
 void hr_source_close(hr_source *source);
@@ -40,9 +44,13 @@ void hr_source_set_norms(hr_source *source, hr_norms norms);
 hr_format hr_source_format(const hr_source *source);
 const char *hr_source_path(const hr_source *source); /* as the user gave it */
 
-/* The files that hold weights. */
+/* The files that hold weights. A pack is the last. */
 uint32_t hr_source_file_count(const hr_source *source);
 const char *hr_source_file(const hr_source *source, uint32_t file, uint64_t *bytes);
+const char *hr_source_pack(const hr_source *source); /* its path, or NULL */
+
+/* An output that will replace none of the source's files. */
+hr_output *hr_source_output(const hr_source *source, const char *path, bool replace, hr_error *err);
 
 /* A file in the model's folder, less any byte order mark. If there is no such file, or the model
  * is a GGUF, these succeed and give NULL. Release the results with free and json_decref. */

@@ -17,6 +17,7 @@ typedef struct hr_read {
     uint64_t offset;
     size_t bytes;
     uint8_t *buffer;
+    bool fresh;  /* the buffer's pages are untouched: making them should not hold up the caller */
     void *owner; /* the caller's */
 
     size_t done;

@@ -27,6 +27,7 @@ static void start(hr_io_engine *engine, hr_transfer *transfer) {
     io_uring_prep_read(entry, transfer->fd, transfer->buffer, (unsigned)transfer->bytes,
                        transfer->offset);
     io_uring_sqe_set_data(entry, transfer);
+    if (transfer->read->fresh) io_uring_sqe_set_flags(entry, IOSQE_ASYNC); /* to a kernel thread */
 }
 
 /* A shortage may pass when a transfer ends. With none to end, a refusal is taken for good. */

@@ -154,7 +154,8 @@ static bool open_model(hr_model *model, const char *path, const hr_model_options
     uint64_t peak_before = hr_peak_resident_bytes();
     hr_reader_kind reader;
     if (!check_options(model, o, &reader, err) || !check_drafting(&model->drafting, o, err) ||
-        !(model->source = hr_source_open(path, err)) || !amend_source(model->source, o, err) ||
+        !(model->source = hr_source_open_packed(path, o->pack, err)) ||
+        !amend_source(model->source, o, err) ||
         !(model->catalogue = hr_catalogue_open(model->source, err)))
         return false;
     model->geometry = hr_catalogue_geometry(model->catalogue);

@@ -49,6 +49,7 @@ void hr_model_get_info(const hr_model *model, hr_model_info *info) {
         .isa = model->backend->isa,
         .kv = model->kv_name,
         .reader = hr_reader_name(model->store.reader),
+        .pack = hr_source_pack(model->source),
         .layers = g->layers,
         .width = g->width,
         .heads = g->attention.heads,

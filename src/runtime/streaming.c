@@ -4,7 +4,6 @@
 #include <string.h>
 
 #include "format/profile.h"
-#include "io/output.h"
 #include "runtime/model.h"
 
 enum { MAX_BIAS = 100, DEFAULT_PROTECTED = 3 };
@@ -98,11 +97,8 @@ bool hr_model_save_profile(const hr_model *model, const char *path, bool replace
     if (!model->geometry->experts)
         return hr_fail(err, HR_ERROR_UNSUPPORTED, "%s is dense, so it has no experts to profile",
                        hr_source_path(model->source));
-    hr_output *output = hr_output_create(path, replace, err);
-    bool ok = output && hr_output_spare(output, hr_source_path(model->source), err);
-    for (uint32_t file = 0; ok && file < hr_source_file_count(model->source); file++)
-        ok = hr_output_spare(output, hr_source_file(model->source, file, NULL), err);
-    ok = ok && write_profile(model, output, err);
+    hr_output *output = hr_source_output(model->source, path, replace, err);
+    bool ok = output && write_profile(model, output, err);
     hr_output_close(output);
     return ok;
 }

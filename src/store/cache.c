@@ -41,6 +41,7 @@ hr_cache *hr_cache_create(const hr_catalogue *catalogue, hr_reader *reader, hr_e
     hr_cache *cache = hr_alloc(1, sizeof *cache, err);
     if (!cache) return NULL;
     cache->reader = reader;
+    cache->foresight = HR_FORESIGHT_INIT;
     cache->experts = g->experts;
     cache->routes = g->experts_used;
     uint32_t most_layers = g->layers + 1;

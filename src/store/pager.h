@@ -23,7 +23,7 @@ typedef struct hr_id_queue {
 /* What one layer's reads cost with one width of guess. */
 typedef struct hr_trial {
     bool open;
-    unsigned width;
+    hr_width width;
     double seconds;
     size_t misses;
 } hr_trial;

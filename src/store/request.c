@@ -39,6 +39,7 @@ void hr_pager_evict(hr_cache *cache, const hr_rack *rack) {
 
 static bool start_load(hr_cache *cache, hr_entry *e) {
     hr_rack *rack = rack_of(cache, e);
+    size_t used = rack->used;
     if (cache->loading == HR_MAX_LOADS || !hr_rack_take(rack, e)) return false;
     hr_load *load = cache->loads;
     while (load->expert)
@@ -49,6 +50,7 @@ static bool start_load(hr_cache *cache, hr_entry *e) {
     load->reads_left = hr_rack_reads(rack, e, load->reads);
     for (size_t i = 0; i < load->reads_left; i++) {
         load->reads[i].owner = load;
+        load->reads[i].fresh = rack->used > used;
         hr_reader_submit(cache->reader, &load->reads[i]);
     }
     e->presence = HR_LOADING;
@@ -142,9 +144,9 @@ uint32_t hr_cache_look_ahead(hr_cache *cache) {
     if (next->used == next->experts) return 0;
     /* A prompt needs most experts, so its guesses can hardly be wrong. */
     bool tried = cache->look_ahead == HR_LOOK_AUTO && cache->rows <= HR_DECODE_ROWS;
-    unsigned width = tried ? hr_foresight_choose(&cache->foresight) : HR_PLAIN_GUESS;
+    hr_width width = tried ? hr_foresight_choose(&cache->foresight) : HR_PLAIN_GUESS;
     cache->next_trial = (hr_trial){tried, width, .seconds = width ? -hr_now() : 0};
-    return HR_MIN((uint32_t)hr_div_up((size_t)width * cache->routes, 2), cache->experts);
+    return HR_MIN(hr_width_experts(width, cache->routes), cache->experts);
 }
 
 void hr_cache_guess(hr_cache *cache, const uint32_t *ids, size_t count) {

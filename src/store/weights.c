@@ -75,7 +75,7 @@ static hr_read *collect(loader *l) {
 static void read_plane(loader *l, hr_place place, size_t bytes, uint8_t *buffer) {
     for (uint64_t at = place.offset, end = at + bytes; at < end && l->ok; buffer += PIECE) {
         hr_read *read = l->reads_used < DEPTH ? &l->reads[l->reads_used++] : collect(l);
-        *read = (hr_read){.file = place.file, .offset = at, .buffer = buffer};
+        *read = (hr_read){.file = place.file, .offset = at, .buffer = buffer, .fresh = true};
         read->bytes = HR_MIN(end - at, PIECE - at % HR_SECTOR);
         at += read->bytes;
         hr_reader_submit(l->reader, read);

@@ -13,6 +13,7 @@ static struct {
     atomic_int fail_call;      /* gives EIO, counting from 1 */
     atomic_bool stumble;       /* most calls are interrupted or short */
     atomic_bool refuse_direct; /* with EINVAL, as some file systems do */
+    atomic_bool stall;         /* calls wait until this is cleared */
 } faults;
 
 static ssize_t fail_with(int error) {
@@ -22,6 +23,8 @@ static ssize_t fail_with(int error) {
 
 /* NOLINTNEXTLINE(readability-inconsistent-declaration-parameter-name) */
 ssize_t pread(int fd, void *buffer, size_t bytes, off_t offset) {
+    while (faults.stall)
+        usleep(100);
     int call = ++faults.calls, direct = fcntl(fd, F_GETFL) & O_DIRECT;
     if (call == faults.fail_call) return fail_with(EIO);
     if (faults.refuse_direct && direct) return fail_with(EINVAL);

@@ -71,6 +71,37 @@ static void pread_reads(void **state) {
     check_kind(HR_READER_PREAD, *state);
 }
 
+/* As when a sandbox is tightened on a running process. */
+static void a_ring_that_stops_working_is_done_without(void **state) {
+    hr_error err;
+    int ring = dup(STDERR_FILENO); /* the number that the ring will get */
+    close(ring);
+    hr_reader *reader = open_reader(HR_READER_URING, false);
+    hr_read early = {.bytes = 1, .buffer = *state};
+    hr_reader_submit(reader, &early);
+    bool collected = hr_reader_collect(reader, false);
+    int kept_open = dup(ring);
+    assert_int_equal(dup2(STDERR_FILENO, ring), ring);
+    assert_true(collected || hr_reader_collect(reader, true) == &early);
+    assert_ok(read_ranges(reader, *state, &err), err);
+    assert_non_null(strstr(hr_reader_name(reader), "io_uring failed"));
+    hr_reader_destroy(reader);
+    close(kept_open);
+}
+
+static void read_all_leaves_other_reads_to_their_owner(void **state) {
+    hr_error err;
+    hr_reader *reader = open_reader(HR_READER_AUTO, false);
+    static _Alignas(HR_SECTOR) uint8_t sector[HR_SECTOR];
+    hr_read other = {.offset = FILE_BYTES, .bytes = 1, .buffer = sector};
+    hr_reader_submit(reader, &other);
+    assert_ok(read_ranges(reader, *state, &err), err);
+    assert_ptr_equal(hr_reader_collect(reader, true), &other);
+    assert_false(hr_reader_check(reader, &other, NULL));
+    assert_null(hr_reader_collect(reader, true));
+    hr_reader_destroy(reader);
+}
+
 static void short_and_interrupted_reads_are_retried(void **state) {
     hr_error err;
     hr_reader *reader = open_reader(HR_READER_PREAD, false);
@@ -117,6 +148,8 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(uring_reads),
         cmocka_unit_test(pread_reads),
+        cmocka_unit_test(a_ring_that_stops_working_is_done_without),
+        cmocka_unit_test(read_all_leaves_other_reads_to_their_owner),
         cmocka_unit_test(a_rewritten_file_is_noticed),
         cmocka_unit_test(short_and_interrupted_reads_are_retried),
         cmocka_unit_test(refused_direct_reads_fall_back),

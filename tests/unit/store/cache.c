@@ -1,4 +1,5 @@
-/* Random requests, resizes and read errors, with every expert's bytes checked against the file. */
+/* Random requests, guesses, resizes and read errors, with every expert's bytes checked against the
+ * file. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -12,7 +13,8 @@ typedef struct rig {
     hr_catalogue *catalogue;
     const hr_geometry *g;
     hr_store store;
-    uint64_t seed;
+    uint64_t seed, guess_seed;
+    uint32_t layer; /* of the last request */
 } rig;
 
 static void check_plane(const rig *r, const hr_tensor *tensor, hr_plane p, const uint8_t *got) {
@@ -46,14 +48,23 @@ static void request(hr_cache *cache, uint32_t layer, const uint32_t *ids, size_t
     hr_cache_request(cache, &(hr_demand){layer, 1, (uint32_t)count, ids, uses});
 }
 
+static void guess(rig *r, size_t count) {
+    uint32_t ids[HR_MAX_EXPERTS];
+    for (size_t i = 0; i < count; i++)
+        ids[i] = random_bits(&r->guess_seed) % r->g->experts;
+    if (hr_cache_look_ahead(r->store.cache)) hr_cache_guess(r->store.cache, ids, count);
+}
+
 /* Returns whether the request succeeded. */
 static bool random_request(rig *r, bool abandon) {
     hr_cache *cache = r->store.cache;
-    uint32_t layer = random_bits(&r->seed) % r->g->layers, ids[HR_MAX_EXPERTS];
+    uint32_t step = random_bits(&r->seed) % 4 ? 1 : random_bits(&r->seed) % 8;
+    uint32_t layer = r->layer = (r->layer + step) % r->g->layers, ids[HR_MAX_EXPERTS];
     size_t count = 0, taken = 0;
     for (uint32_t id = 0, odds = 1 + random_bits(&r->seed) % 4; id < r->g->experts; id++)
         if (random_bits(&r->seed) % odds == 0) ids[count++] = id;
     request(cache, layer, ids, count);
+    guess(r, r->g->experts);
     hr_expert held[2];
     while (hr_cache_take(cache, true, &held[0]) && !abandon) {
         size_t n = 1 + hr_cache_take(cache, false, &held[1]);
@@ -125,9 +136,62 @@ static void experts_are_always_the_files(void **state) {
     close_rig(&r);
 }
 
+static void squeeze(rig *r, hr_look_ahead look_ahead) {
+    hr_cache_sizes sizes = hr_cache_get_sizes(r->store.cache);
+    hr_cache_configure(r->store.cache, HR_POLICY_LEARN, look_ahead);
+    hr_cache_resize(r->store.cache, (sizes.least + sizes.full) / 2);
+}
+
+static void guesses_neither_change_nor_push_out_what_is_kept(void **state) {
+    rig guessing = open_rig(*state), plain = open_rig(*state);
+    squeeze(&guessing, HR_LOOK_ALWAYS);
+    squeeze(&plain, HR_LOOK_NEVER);
+    size_t count = (size_t)plain.g->layers * plain.g->experts;
+    const bool *kept = hr_cache_kept(guessing.store.cache, 0);
+    for (int round = 0; round < 200; round++) {
+        assert_true(random_request(&guessing, false) && random_request(&plain, false));
+        assert_memory_equal(kept, hr_cache_kept(plain.store.cache, 0), count);
+        for (uint64_t i = 0, uses; i < count; i++)
+            assert_true(!kept[i] || hr_cache_holds(guessing.store.cache, i, &uses));
+    }
+    hr_cache_counts counts = hr_cache_get_counts(guessing.store.cache);
+    assert_true(counts.good_guesses > 20 && counts.guesses > counts.good_guesses + 20);
+    close_rig(&guessing);
+    close_rig(&plain);
+}
+
+static void demanded_reads_go_first_and_a_failed_guess_is_no_error(void **state) {
+    rig r = open_rig(*state);
+    hr_cache *cache = r.store.cache;
+    squeeze(&r, HR_LOOK_ALWAYS);
+    hr_expert expert;
+    faults.fail_call = faults.calls + HR_EXPERT_PARTS + 1; /* the first of the guess */
+    faults.stall = true;
+    request(cache, 0, (uint32_t[]){1}, 1);
+    assert_true(hr_cache_look_ahead(cache));
+    hr_cache_guess(cache, (uint32_t[]){2}, 1);
+    hr_cache_poll(cache);
+    assert_int_equal(hr_cache_get_counts(cache).guesses, 0);
+    faults.stall = false;
+    assert_true(hr_cache_take(cache, true, &expert) && hr_cache_finish(cache, NULL));
+    assert_int_equal(hr_cache_get_counts(cache).guesses, 1);
+
+    request(cache, 1, (uint32_t[]){2}, 1);
+    assert_true(hr_cache_take(cache, true, &expert));
+    check_expert(&r, 1, &expert);
+    assert_true(hr_cache_finish(cache, NULL));
+    assert_int_equal(faults.calls, faults.fail_call - 1 + 2 * HR_EXPERT_PARTS);
+    faults.fail_call = 0;
+    close_rig(&r);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test_prestate(a_cache_smaller_than_a_pass_still_hits,
+                                  FIXTURES "/models/qwen3_5_moe/model.gguf"),
+        cmocka_unit_test_prestate(guesses_neither_change_nor_push_out_what_is_kept,
+                                  FIXTURES "/models/qwen3_5_moe/model.gguf"),
+        cmocka_unit_test_prestate(demanded_reads_go_first_and_a_failed_guess_is_no_error,
                                   FIXTURES "/models/qwen3_5_moe/model.gguf"),
         cmocka_unit_test_prestate(experts_are_always_the_files, FIXTURES "/models/mlx_mixed/mlx"),
         cmocka_unit_test_prestate(experts_are_always_the_files,
