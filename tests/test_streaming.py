@@ -252,7 +252,8 @@ def test_our_pack_is_stratas_and_is_found(headrace, report, evaluate, streamed, 
             struct.unpack_from("<4Q", pack, row) for pack in (data, theirs)
         )
         assert (at % 4096, sizes) == (0, their_sizes)
-        assert data[at:][: 32 * sum(sizes)] == theirs[their_at:][: 32 * sum(sizes)]
+        same = data[at:][: 32 * sum(sizes)] == theirs[their_at:][: 32 * sum(sizes)]
+        assert same  # apart, or a failure would print megabytes
     assert report("inspect", model)["pack"] == str(ours)
     assert evaluate(model, *streamed[1:])[0] == evaluate(*streamed)[0]
 

@@ -151,7 +151,10 @@ static bool check_layer(const hr_source *source, const hr_catalogue *catalogue, 
 bool hr_pack_check(const hr_source *source, const hr_catalogue *catalogue, hr_error *err) {
     const hr_geometry *g = hr_catalogue_geometry(catalogue);
     const hr_pack *pack = source->pack;
-    if (!g->experts || pack->experts != g->experts || pack->layer_count != g->layers)
+    hr_tensor parts[HR_EXPERT_PARTS];
+    bool with_drafter = g->experts && pack->layer_count == g->layers + 1 &&
+                        hr_catalogue_expert_parts(catalogue, (int)g->layers, 0, parts, NULL);
+    if (!g->experts || pack->experts != g->experts || pack->layer_count != g->layers + with_drafter)
         return foreign(source, source->files[pack->file].path,
                        "it has another number of layers or of experts", err);
     for (uint32_t layer = 0; layer < pack->layer_count; layer++)

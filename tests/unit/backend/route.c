@@ -51,9 +51,9 @@ static void route(rig *r, uint32_t rows, bool renormalise) {
     hr_pass pass = {.backend = r->backend,
                     .batch = {.runs = &(hr_run){.rows = rows}, .run_count = 1, .rows = rows},
                     .workspace = (uint8_t *)r};
-    r->backend->route(&pass, 0, (hr_buffer){(uint8_t *)r->logits, rows, r->experts}, renormalise,
-                      (hr_routes){{(uint8_t *)r->ids, rows, ROUTES},
-                                  {(uint8_t *)r->weights, rows, ROUTES}});
+    r->backend->route(
+        &pass, 0, (hr_buffer){(uint8_t *)r->logits, rows, r->experts}, renormalise,
+        (hr_routes){{(uint8_t *)r->ids, rows, ROUTES}, {(uint8_t *)r->weights, rows, ROUTES}});
 }
 
 static void check_row(const rig *r, size_t row, hr_route_bias bias, bool renormalise) {
@@ -74,7 +74,8 @@ static void check_row(const rig *r, size_t row, hr_route_bias bias, bool renorma
         picked += p[best];
     }
     for (size_t rank = 0; rank < ROUTES; rank++)
-        assert_true(fabs(r->weights[row][rank] - p[r->ids[row][rank]] / (renormalise ? picked : all)) < 1e-6);
+        assert_true(fabs(r->weights[row][rank] -
+                         p[r->ids[row][rank]] / (renormalise ? picked : all)) < 1e-6);
 }
 
 static void the_bias_sways_choices_but_not_weights_or_prompts(void **state) {

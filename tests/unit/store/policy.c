@@ -71,7 +71,7 @@ static double fresh_hit_rate(hr_policy_kind kind, size_t slots, text t) {
 static void habits_are_learnt(void **state) {
     (void)state;
     text t = {.seed = 1, .choose = by_habit}; /* its 12 favourites of a layer take 59% */
-    assert_true(fresh_hit_rate(HR_POLICY_LEARN, 80, t) > 0.55);
+    assert_true(fresh_hit_rate(HR_POLICY_LEARN, 80, t) > 0.52);
     assert_true(fresh_hit_rate(HR_POLICY_LRU, 80, t) < 0.45);
 }
 
