@@ -103,14 +103,11 @@ static void score_page(const void *argument, uint32_t task) {
     const window_job *job = argument;
     const hr_index_run *index = job->index;
     uint32_t per_page = HR_PAGE / job->shape->block, at = task * per_page;
-    /* A page's keys are too few for the processor to find the stream, so the next are sent for. */
-    if (contenders(job, index->run->rows - 1, job->first + at + per_page, 1)) {
-        const uint8_t *next = block_keys(index, (job->first + at) / per_page + 1);
-        for (size_t i = 0; i < raw_bytes(index->cpu, job->shape) / job->shape->block; i += 64)
-            __builtin_prefetch(next + i, 0, 2);
-    }
+    size_t page = (job->first + at) / per_page;
+    bool is_last = !contenders(job, index->run->rows - 1, job->first + at + per_page, 1);
     for (uint32_t row = 0; row < index->run->rows; row++) {
-        hr_index_job work = {.keys = block_keys(index, (job->first + at) / per_page),
+        hr_index_job work = {.keys = block_keys(index, page),
+                             .next_keys = block_keys(index, page + !is_last),
                              .halves = index->cpu->halves,
                              .head_size = job->shape->head_size,
                              .heads = job->shape->heads,

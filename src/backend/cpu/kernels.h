@@ -113,7 +113,8 @@ typedef struct hr_page_job {
 
 /* Each block's score is the sum, over the heads, of max(0, query . key). */
 typedef struct hr_index_job {
-    const void *keys; /* [head_size, blocks], in strips */
+    const void *keys;      /* [head_size, blocks], in strips */
+    const void *next_keys; /* as many more, to prefetch: a page is too short a stream */
     bool halves;
     size_t head_size, heads, blocks;
     const float *queries; /* [heads][head_size] */

@@ -27,7 +27,9 @@ INLINE void add_heads(bool halves, const hr_index_job *job, size_t head, size_t 
         queries[h] = job->queries + HR_MIN(head + h, job->heads - 1) * size;
     const uint8_t *line =
         (const uint8_t *)job->keys + hr_strip_index(size, 0, block) * item_bytes(halves);
+    const uint8_t *ahead = (const uint8_t *)job->next_keys + block * size * item_bytes(halves);
     for (size_t d = 0; d < size; d++, line += HR_STRIP * item_bytes(halves)) {
+        prefetch(ahead + d * SWEEP_COLUMNS * item_bytes(halves));
 
         UNROLL
         for (size_t v = 0; v < STRIP_VECTORS; v++) {
