@@ -25,7 +25,8 @@ static hr_span visible(const hr_reply *reply, hr_token token) {
 /* ---- Calls --------------------------------------------------------------------------------- */
 
 static hr_span closer(const hr_reply *reply) {
-    return reply->dialect.spelled ? hr_span_of(HR_CLOSE_CALL) : spelling(reply, reply->dialect.close_call);
+    return reply->dialect.spelled ? hr_span_of(HR_CLOSE_CALL)
+                                  : spelling(reply, reply->dialect.close_call);
 }
 
 static void send_calls(hr_reply *reply) {
@@ -56,7 +57,8 @@ static void show_as_text(hr_reply *reply) {
         uint8_t byte = (uint8_t)call.bytes[at];
         if (byte < HR_MARK_QUOTE) continue;
         hr_prose_add(&reply->prose, hr_span_cut(call, start, at));
-        if (byte == HR_MARK_QUOTE) hr_prose_add(&reply->prose, spelling(reply, reply->dialect.quote));
+        if (byte == HR_MARK_QUOTE)
+            hr_prose_add(&reply->prose, spelling(reply, reply->dialect.quote));
         if (byte == HR_MARK_CLOSE) hr_prose_add(&reply->prose, closer(reply));
         start = at + 1;
     }
@@ -65,9 +67,8 @@ static void show_as_text(hr_reply *reply) {
 /* `mark` is HR_MARK_CLOSE, HR_MARK_END or 0. */
 static void read_call(hr_reply *reply, int mark) {
     if (mark) hr_buffer_put(&reply->call, mark);
-    hr_scan scan = {.input = hr_buffer_span(&reply->call),
-                    .close = closer(reply),
-                    .out = &reply->out};
+    hr_scan scan = {
+        .input = hr_buffer_span(&reply->call), .close = closer(reply), .out = &reply->out};
     reply->out.length = 0;
     reply->read = scan.input.length;
     bool whole = hr_scan_calls(&scan, reply->dialect.syntax, reply->tools);
@@ -180,16 +181,17 @@ static void take_in_call(hr_reply *reply, hr_token token) {
         read_call(reply, HR_MARK_CLOSE);
 }
 
-/* Once there is text, <think> is the model speaking of it; Gemma's marker is never text. */
+/* Once there is text, <think> is the model speaking of it; Gemma's markers are never text. */
 static void take_in_prose(hr_reply *reply, hr_token token) {
     const hr_dialect *dialect = &reply->dialect;
-    bool reasoning = reply->part == HR_IN_REASONING;
+    bool reasoning = reply->part == HR_IN_REASONING, anywhere = *dialect->label;
     if (token == dialect->open_call && reply->may_call) {
         end_bytes(reply);
         open_call(reply, visible(reply, token));
-    } else if (token == dialect->close_reasoning && (reasoning || !reply->prose.begun)) {
+    } else if (token == dialect->close_reasoning &&
+               (reasoning || anywhere || !reply->prose.begun)) {
         turn(reply, HR_IN_TEXT);
-    } else if (token == dialect->open_reasoning && (reply->may_reason || *dialect->label)) {
+    } else if (token == dialect->open_reasoning && (reply->may_reason || anywhere)) {
         turn(reply, HR_IN_REASONING);
     } else {
         hr_span bytes = visible(reply, token);
@@ -224,7 +226,8 @@ static bool check_form(hr_reply *reply, hr_token token, hr_error *err) {
     }
     bool leaves = (token == reply->dialect.open_call && reply->may_call) ||
                   hr_token_is_stop(reply->tokenizer, token);
-    return (reply->part == HR_IN_REASONING && !leaves) || hr_grammar_take(reply->grammar, token, err);
+    return (reply->part == HR_IN_REASONING && !leaves) ||
+           hr_grammar_take(reply->grammar, token, err);
 }
 
 /* The last marker of the prompt's last turn says where the reply begins. */
