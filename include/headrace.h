@@ -97,6 +97,8 @@ typedef struct hr_model_options {
     uint32_t route_top;   /* how many routes are protected; default 3 */
     const char *table;    /* a GGUF file with the model's n-gram table; default: the model's own */
     const char *norms; /* "raw" or "shifted": whether stored norm weights lack their 1; or "auto" */
+    const char
+        *quantize; /* a type or a mix, such as "Q4_K_M", that float matrices get as they load */
 } hr_model_options;
 
 /* Reads the headers and the tokenizer of a GGUF file (any shard) or a Hugging Face or MLX folder,
@@ -605,6 +607,28 @@ typedef struct hr_quantize_result {
 HR_API bool hr_quantize(const char *model, const char *output, const hr_model_options *engine,
                         const hr_quantize_options *options, hr_quantize_result *result,
                         hr_error *err);
+
+typedef struct hr_shrink_options {
+    size_t size;
+    uint64_t bytes;          /* the most that the file may have */
+    const hr_corpus *corpus; /* its end is held out, to measure on */
+    bool replace;
+    hr_note_fn *note; /* hears each plan before it is tried, and its KL afterwards */
+    void *note_user;
+} hr_shrink_options;
+
+typedef struct hr_shrink_result {
+    size_t size;
+    uint64_t bytes, parameters;
+    double kl_mean, top1; /* against the model, as in hr_scores */
+    uint32_t experts;     /* kept in each layer */
+    uint32_t held_out;    /* tokens */
+} hr_shrink_result;
+
+/* Writes a few GGUF files of that size, with different types and numbers of experts, and keeps the
+ * one nearest to the model. `engine` and `result` may be NULL. */
+HR_API bool hr_shrink(const char *model, const char *output, const hr_model_options *engine,
+                      const hr_shrink_options *options, hr_shrink_result *result, hr_error *err);
 
 #ifdef __cplusplus
 }

@@ -6,7 +6,7 @@ add_library(headrace_commands OBJECT
             run.c inspect.c bench.c eval.c dump.c corpus.c prune.c tokenize.c pull.c
             chat/chat.c chat/editor.c chat/transcript.c chat/turn.c
             serve.c
-            quantize.c writing.c
+            quantize.c shrink.c writing.c
             hub/hub.c hub/choose.c hub/download.c hub/remote.c hub/cache.c hub/http.c
             pack.c profile.c)
 target_include_directories(headrace_commands PRIVATE . ${PROJECT_SOURCE_DIR}/include)

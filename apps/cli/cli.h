@@ -45,6 +45,7 @@ typedef struct hr_settings {
     bool heal;
 
     hr_quantize_options quantize;
+    uint64_t target_bytes;
     const char *output;
     bool force;
 
@@ -63,7 +64,7 @@ hr_command_fn hr_cli_serve;
 enum { SERVE = 1 << 13 };
 
 /* Those that write a file. */
-hr_command_fn hr_cli_quantize;
+hr_command_fn hr_cli_quantize, hr_cli_shrink;
 enum {
     QUANTIZE = 1 << 16,
     SHRINK = 1 << 17,

@@ -148,6 +148,7 @@ static const flag flags[] = {
      "weigh errors by this importance matrix"},
 
     PART("Output"),
+    {"--to", 0, SIZE, "SIZE", AT(target_bytes), SHRINK, "the size to reach, like 8G"},
     {"--output", 'o', TEXT, "FILE", AT(output), WRITING, "the file to write"},
     {"--force", 0, SWITCH, "", AT(force), WRITING, "replace that file if it exists"},
 
@@ -169,6 +170,8 @@ static const flag flags[] = {
      "newest instruction set: auto, scalar, avx2, ..."},
     {"--kv", 0, TEXT, "TYPE[,TYPE]", AT(options.kv), ENGINE,
      "keys, values: f16, f32; lossy: q8, tq4, tq3, tq2"},
+    {"--quantize", 0, TEXT, "TYPE", AT(options.quantize), ENGINE & ~WRITING,
+     "quantise a float model as it loads, as in Q4_K_M"},
     {"--reader", 0, TEXT, "NAME", AT(options.reader), ENGINE,
      "how weights are read: auto, uring or pread"},
     {"--buffered", 0, SWITCH, "", AT(options.buffered), ENGINE,

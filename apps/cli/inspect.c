@@ -24,6 +24,12 @@ static bool make_forecast(const hr_engine *engine, forecast *speed, hr_error *er
     return true;
 }
 
+double hr_cli_expected_speed(const hr_engine *engine) {
+    forecast speed;
+    hr_error ignored;
+    return make_forecast(engine, &speed, &ignored) ? speed.estimate : 0;
+}
+
 static hr_cli_size_text size(uint64_t bytes) {
     return hr_cli_size((double)bytes);
 }

@@ -33,6 +33,8 @@ static const hr_command commands[] = {
      "Print the token ids of a text"},
     {"quantize", QUANTIZE, hr_cli_quantize, "MODEL", "--type TYPE -o FILE [flags]",
      "Write the model as GGUF, in smaller types"},
+    {"shrink", SHRINK, hr_cli_shrink, "MODEL", "--to SIZE -f FILE -o FILE [flags]",
+     "Choose types and experts to reach a size, and say what it cost"},
     {"pull", PULL, hr_cli_pull, "ORG/REPO[:FILE]", "[flags]",
      "Download a model into the Hugging Face cache and print its path"},
 };

@@ -19,6 +19,8 @@ struct hr_catalogue {
     hr_sharded_table ngrams;
     char trunk[HR_MAX_NAME + 1];                 /* in front of every name but the head's */
     char layers[HR_MAX_NAME + sizeof "layers."]; /* in front of a layer's number */
+    hr_amend_fn *amend;
+    void *amend_user;
     bool is_drafter;
     bool offset_norms;   /* the stored norms lack their 1 */
     bool single_experts; /* some expert is a tensor of its own, and so has a type of its own */
@@ -127,13 +129,23 @@ static bool gather_rows(const hr_catalogue *c, const hr_raw_tensor *stored, cons
     return true;
 }
 
+void hr_catalogue_set_amender(hr_catalogue *catalogue, hr_amend_fn *amend, void *user) {
+    catalogue->amend = amend;
+    catalogue->amend_user = user;
+}
+
+static bool amend(const hr_catalogue *c, int layer, const char *name, hr_tensor *tensor,
+                  hr_error *err) {
+    return !c->amend || c->amend(c->amend_user, layer, name, tensor, err);
+}
+
 bool hr_catalogue_tensor(const hr_catalogue *catalogue, int layer, const char *name, uint32_t rows,
                          uint32_t cols, hr_tensor *out, hr_error *err) {
     const hr_naming *row;
     const hr_raw_tensor *stored = find(catalogue, (request){layer, name, 0}, &row, err);
     if (!stored || !gather_rows(catalogue, stored, row, rows, cols, out, err)) return false;
     out->fix = fix_of(catalogue, row->role);
-    return true;
+    return amend(catalogue, layer, name, out, err);
 }
 
 static bool take_half(const hr_catalogue *c, const hr_raw_tensor *stored, bool second,
@@ -162,9 +174,8 @@ static bool gather_expert(const hr_catalogue *c, request r, uint32_t rows, uint3
 
 static const char *const part_names[] = {"ffn_gate_exps", "ffn_up_exps", "ffn_down_exps"};
 
-bool hr_catalogue_expert(const hr_catalogue *catalogue, int layer, const char *name,
-                         uint32_t expert, uint32_t rows, uint32_t cols, hr_tensor *out,
-                         hr_error *err) {
+static bool find_expert(const hr_catalogue *catalogue, int layer, const char *name, uint32_t expert,
+                        uint32_t rows, uint32_t cols, hr_tensor *out, hr_error *err) {
     assert(expert < catalogue->geometry.experts);
     if (!gather_expert(catalogue, (request){layer, name, expert}, rows, cols, out, err))
         return false;
@@ -179,6 +190,13 @@ bool hr_catalogue_expert(const hr_catalogue *catalogue, int layer, const char *n
     return hr_fail(err, HR_ERROR_UNSUPPORTED,
                    "%s: in layer %d, expert %u is not of the type of expert 0" HR_OTHER_RELEASE,
                    catalogue->source->path, layer, expert);
+}
+
+bool hr_catalogue_expert(const hr_catalogue *catalogue, int layer, const char *name,
+                         uint32_t expert, uint32_t rows, uint32_t cols, hr_tensor *out,
+                         hr_error *err) {
+    return find_expert(catalogue, layer, name, expert, rows, cols, out, err) &&
+           amend(catalogue, layer, name, out, err);
 }
 
 bool hr_catalogue_expert_parts(const hr_catalogue *catalogue, int layer, uint32_t expert,

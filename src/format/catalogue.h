@@ -63,6 +63,10 @@ bool hr_catalogue_expert(const hr_catalogue *catalogue, int layer, const char *n
                          uint32_t expert, uint32_t rows, uint32_t cols, hr_tensor *out,
                          hr_error *err);
 
+/* From now on, what those two find passes through `amend`, which may put another in its place. */
+typedef bool hr_amend_fn(void *user, int layer, const char *name, hr_tensor *tensor, hr_error *err);
+void hr_catalogue_set_amender(hr_catalogue *catalogue, hr_amend_fn *amend, void *user);
+
 typedef enum hr_expert_part { HR_GATE, HR_UP, HR_DOWN, HR_EXPERT_PARTS } hr_expert_part;
 
 /* All three of one expert, in the shapes that the geometry gives. */

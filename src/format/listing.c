@@ -36,7 +36,7 @@ static hr_kind kind_of(const hr_geometry *g, const hr_listed *t) {
     return strstr(t->stem, "token_embd") ? HR_KIND_EMBEDDING : HR_KIND_MATRIX;
 }
 
-static void describe(const hr_geometry *g, const char *name, hr_shape shape, hr_listed *t) {
+void hr_describe_tensor(const hr_geometry *g, const char *name, hr_shape shape, hr_listed *t) {
     *t = (hr_listed){.layer = HR_NO_LAYER, .items = 1, .shape = shape};
     snprintf(t->name, sizeof t->name, "%s", name);
     if (strncmp(name, "blk.", strlen("blk.")) == 0) {
@@ -91,7 +91,7 @@ static bool list_gguf(lister *l) {
     for (size_t i = 0; i < l->source->tensor_count; i++) {
         const hr_raw_tensor *raw = &l->source->tensors[i];
         hr_listed t;
-        describe(l->geometry, raw->name, raw->shape, &t);
+        hr_describe_tensor(l->geometry, raw->name, raw->shape, &t);
         t.first = (hr_tensor){.layout = {raw->type, HR_F32, t.rows, t.cols},
                               .place = {{raw->file, raw->offset}}};
         if (!add(l, &t)) return false;
@@ -142,14 +142,15 @@ static bool list_if_stored(lister *l, int layer, const hr_naming *naming) {
     const hr_catalogue *catalogue = l->listing->catalogue;
     const hr_naming *found;
     const hr_raw_tensor *raw = hr_catalogue_stored(catalogue, layer, naming->name, &found);
-    if (!raw) return true;
+    bool of_head = strncmp(naming->name, "nextn.", strlen("nextn.")) == 0; /* whose "norm" is another */
+if (!raw || (of_head && layer != (int)l->geometry->layers)) return true;
     char name[HR_MAX_NAME + 1];
     bool bare = naming->role == HR_ROLE_LOG_DECAY || hr_ends_with(naming->gguf, ".bias");
     int at = layer == HR_NO_LAYER ? 0 : snprintf(name, sizeof name, "blk.%d.", layer);
     snprintf(name + at, sizeof name - (size_t)at, "%s%s", naming->gguf, bare ? "" : WEIGHT);
 
     hr_listed t;
-    describe(l->geometry, name, folder_shape(l, raw, found->role), &t);
+    hr_describe_tensor(l->geometry, name, folder_shape(l, raw, found->role), &t);
     hr_set_orders(l->settings.family, l->geometry, &t);
     t.catalogue_name = naming->name;
     return (t.kind == HR_KIND_EXPERTS ? hr_catalogue_expert(catalogue, layer, naming->name, 0,
@@ -161,8 +162,8 @@ static bool list_if_stored(lister *l, int layer, const hr_naming *naming) {
 
 static bool list_divisors(lister *l) {
     hr_listed t;
-    describe(l->geometry, "rope_freqs" WEIGHT,
-             (hr_shape){1, {l->geometry->attention.rope_size / 2}}, &t);
+    hr_describe_tensor(l->geometry, "rope_freqs" WEIGHT,
+                       (hr_shape){1, {l->geometry->attention.rope_size / 2}}, &t);
     t.first.layout = (hr_layout){HR_F32, HR_F32, t.rows, t.cols};
     t.computed = true;
     return add(l, &t);

@@ -58,6 +58,9 @@ bool hr_listing_make(hr_listing *listing, const hr_source *source, const hr_cata
                      hr_gguf_writer *keys, hr_error *err);
 void hr_listing_free(hr_listing *listing);
 
+/* Fills in all that follows from a GGUF's name and shape. */
+void hr_describe_tensor(const hr_geometry *g, const char *name, hr_shape shape, hr_listed *t);
+
 /* Finds one item in the model's files. */
 bool hr_listing_item(const hr_listing *listing, const hr_listed *tensor, uint32_t item,
                      hr_tensor *out, hr_error *err);

@@ -69,6 +69,10 @@ static hr_span whole(const char *text) {
     return (hr_span){text, strlen(text)};
 }
 
+bool hr_check_mix(const char *flag, const char *name, hr_error *err) {
+    return find_mix(flag, whole(name), false, err);
+}
+
 uint32_t hr_mix_number(const char *name) {
     const mix *m = find_mix("", whole(name), false, NULL);
     return m ? m->number : UNNAMED_MIX;

@@ -15,6 +15,9 @@ hr_type hr_kept_type(const hr_listed *tensor);
 /* The type itself if its blocks divide a row of `cols` values, or else the nearest that does. */
 hr_type hr_type_for_row(hr_type type, uint32_t cols);
 
+/* Refuses a name that is neither a type nor a mix, and lists those that are. */
+bool hr_check_mix(const char *flag, const char *name, hr_error *err);
+
 /* GGUF's general.file_type for a mix or a type. */
 uint32_t hr_mix_number(const char *name);
 

@@ -16,6 +16,7 @@ typedef struct file {
     int buffered_fd;
     int direct_fd; /* -1 if the file would not open so */
     bool direct;
+    bool made; /* it has no path and no descriptors */
     struct stat opened;
 } file;
 
@@ -30,6 +31,9 @@ struct hr_reader {
     hr_transfer *idle[HR_IO_DEPTH];
     size_t idle_count;
     uint64_t bytes;
+    hr_make_fn *make;
+    void *make_user;
+    hr_error make_error; /* of the last read that it failed */
 };
 
 hr_reader *hr_reader_create(hr_reader_kind kind, bool buffered, hr_error *err) {
@@ -53,7 +57,7 @@ void hr_reader_destroy(hr_reader *reader) {
     if (!reader) return;
     reader->engine->destroy(reader->engine);
     for (size_t i = 0; i < reader->file_count; i++) {
-        close(reader->files[i].buffered_fd);
+        if (!reader->files[i].made) close(reader->files[i].buffered_fd);
         if (reader->files[i].direct_fd >= 0) close(reader->files[i].direct_fd);
     }
     free(reader->files);
@@ -71,6 +75,24 @@ bool hr_reader_add_file(hr_reader *reader, const char *path, hr_error *err) {
     f.direct_fd = reader->buffered ? -1 : open(path, O_RDONLY | O_CLOEXEC | O_DIRECT);
     f.direct = f.direct_fd >= 0;
     reader->files[reader->file_count++] = f;
+    return true;
+}
+
+bool hr_reader_add_maker(hr_reader *reader, hr_make_fn *make, void *user, hr_error *err) {
+    if (!hr_grow(&reader->files, &reader->file_capacity, reader->file_count + 1, sizeof(file), err))
+        return false;
+    reader->files[reader->file_count++] = (file){.direct_fd = -1, .direct = true, .made = true};
+    reader->make = make;
+    reader->make_user = user;
+    return true;
+}
+
+/* True if the read is of the made file, and so is over. */
+static bool make_read(hr_reader *reader, hr_read *read) {
+    if (!reader->files[read->file].made) return false;
+    bool ok = reader->make(reader->make_user, read->offset, read->bytes, hr_read_data(read),
+                           &reader->make_error);
+    read->error = ok ? 0 : EIO;
     return true;
 }
 
@@ -97,7 +119,10 @@ void hr_reader_submit(hr_reader *reader, hr_read *read) {
     read->done = 0;
     read->error = 0;
     read->next = NULL;
-    if (reader->idle_count) {
+    if (make_read(reader, read)) {
+        read->next = reader->overtaken;
+        reader->overtaken = read;
+    } else if (reader->idle_count) {
         start(reader, reader->idle[--reader->idle_count], read);
     } else {
         *reader->waiting_end = read;
@@ -159,6 +184,8 @@ hr_read *hr_reader_collect(hr_reader *reader, bool wait) {
 
 bool hr_reader_check(const hr_reader *reader, const hr_read *read, hr_error *err) {
     if (!read->error) return true;
+    if (reader->files[read->file].made)
+        return hr_fail(err, reader->make_error.status, "%s", reader->make_error.message);
     const char *path = reader->files[read->file].path;
     unsigned long long at = first_sector(read) + read->done;
     if (read->error == ENODATA)
@@ -170,10 +197,17 @@ bool hr_reader_check(const hr_reader *reader, const hr_read *read, hr_error *err
 }
 
 bool hr_reader_read_all(hr_reader *reader, hr_read *reads, size_t count, hr_error *err) {
-    for (size_t i = 0; i < count; i++)
-        hr_reader_submit(reader, &reads[i]);
     bool ok = true;
-    for (size_t left = count; left;) {
+    size_t left = 0;
+    for (hr_read *read = reads; read < reads + count; read++) {
+        if (make_read(reader, read)) {
+            ok = ok && hr_reader_check(reader, read, err);
+        } else {
+            hr_reader_submit(reader, read);
+            left++;
+        }
+    }
+    while (left) {
         hr_read *read = next_finished(reader, true);
         if ((uintptr_t)read - (uintptr_t)reads < count * sizeof *reads) {
             ok = ok && hr_reader_check(reader, read, err);
@@ -190,6 +224,7 @@ bool hr_reader_unchanged(const hr_reader *reader, hr_error *err) {
     for (size_t i = 0; i < reader->file_count; i++) {
         const file *f = &reader->files[i];
         struct stat now;
+        if (f->made) continue;
         if (fstat(f->buffered_fd, &now) != 0 || now.st_size != f->opened.st_size ||
             now.st_mtim.tv_sec != f->opened.st_mtim.tv_sec ||
             now.st_mtim.tv_nsec != f->opened.st_mtim.tv_nsec)

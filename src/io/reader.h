@@ -43,6 +43,10 @@ void hr_reader_destroy(hr_reader *reader);
  * cache, which is then told to drop what was read. `path` must outlive the reader. */
 bool hr_reader_add_file(hr_reader *reader, const char *path, hr_error *err);
 
+/* Adds a file, one at most, whose bytes `make` supplies at the moment when a read is submitted. */
+typedef bool hr_make_fn(void *user, uint64_t offset, size_t bytes, uint8_t *out, hr_error *err);
+bool hr_reader_add_maker(hr_reader *reader, hr_make_fn *make, void *user, hr_error *err);
+
 /* The read starts, at the latest, in the next call of collect. Reads start in submitted order. */
 void hr_reader_submit(hr_reader *reader, hr_read *read);
 

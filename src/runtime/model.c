@@ -8,6 +8,7 @@
 
 #include "base/machine.h"
 #include "base/pool.h"
+#include "store/recast.h"
 #include "text/tokenizer.h"
 
 /* What the plan leaves for memory that no ledger sees: code that is not yet paged in, the heap and
@@ -149,6 +150,31 @@ static bool open_backend(hr_model *model, const hr_model_options *o, hr_error *e
     return model->backend;
 }
 
+static bool open_store(hr_model *model, const hr_model_options *o, hr_reader_kind reader,
+                       hr_error *err) {
+    if ((o->quantize && !(model->recast = hr_recast_create(model->source, model->catalogue, o,
+                                                           model->threads, err))) ||
+        !hr_store_open(&model->store, model->source, model->catalogue, reader, o->buffered, err))
+        return false;
+    if (!model->recast) return true;
+    model->store.files++;
+    return hr_recast_serve(model->recast, model->store.reader, err);
+}
+
+/* An expert that streamed would be quantised anew at every miss. */
+static bool check_recast(const hr_model *model, hr_error *err) {
+    if (model->recast && !hr_recast_is_used(model->recast))
+        return hr_fail(err, HR_ERROR_UNSUPPORTED,
+                       "--quantize needs a block type, and a model of F32, F16 or BF16 matrices; "
+                       "run %s without it",
+                       hr_source_path(model->source));
+    return !model->recast || !model->geometry->experts || model->plan.resident ||
+           hr_fail(err, HR_ERROR_MEMORY,
+                   "--quantize needs room for all experts, %s; raise --mem, or write a file with "
+                   "`headrace quantize` and run that",
+                   hr_size(model->needs.cache_full).text);
+}
+
 static bool open_model(hr_model *model, const char *path, const hr_model_options *o,
                        hr_error *err) {
     uint64_t peak_before = hr_peak_resident_bytes();
@@ -159,7 +185,7 @@ static bool open_model(hr_model *model, const char *path, const hr_model_options
         !(model->catalogue = hr_catalogue_open(model->source, err)))
         return false;
     model->geometry = hr_catalogue_geometry(model->catalogue);
-    if (!hr_store_open(&model->store, model->source, model->catalogue, reader, o->buffered, err) ||
+    if (!open_store(model, o, reader, err) ||
         !hr_streaming_open(&model->streaming, &model->store, model->geometry, o, err) ||
         !hr_network_build(&model->network, model->catalogue, &model->store, err) ||
         !hr_drafting_open(model, o->draft_model, err) || !open_backend(model, o, err))
@@ -169,7 +195,7 @@ static bool open_model(hr_model *model, const char *path, const hr_model_options
     measure_needs(model, o, peak_before);
     return hr_make_plan(&model->needs, o->memory ? o->memory : automatic_budget(), !o->memory,
                         &model->plan, err) &&
-           hr_model_identify(model, o, err);
+           check_recast(model, err) && hr_model_identify(model, o, err);
 }
 
 hr_model *hr_model_open(const char *path, const hr_model_options *options, hr_error *err) {
@@ -231,6 +257,7 @@ void hr_model_close(hr_model *model) {
     }
     hr_network_free(&model->network);
     hr_store_close(&model->store);
+    hr_recast_destroy(model->recast);
     hr_streaming_free(&model->streaming);
     hr_drafting_close(&model->drafting);
     hr_tokenizer_close(model->tokenizer);

@@ -19,6 +19,7 @@ struct hr_model {
     const hr_geometry *geometry;
     hr_tokenizer *tokenizer;
     hr_error tokenizer_error; /* why there is none */
+    struct hr_recast *recast; /* NULL unless it is quantised as it loads */
     hr_store store;
     hr_streaming streaming;
     hr_network network;

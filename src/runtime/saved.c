@@ -51,8 +51,12 @@ bool hr_model_identify(hr_model *model, const hr_model_options *o, hr_error *err
     const hr_state_layout *layout = &model->backend->state;
     hr_model_info info = HR_INIT(hr_model_info);
     hr_model_get_info(model, &info);
-    const char *texts[] = {hr_version(), info.device, info.isa, info.kv,
-                           o->norms ? o->norms : "auto"};
+    const char *texts[] = {hr_version(),
+                           info.device,
+                           info.isa,
+                           info.kv,
+                           o->norms ? o->norms : "auto",
+                           o->quantize ? o->quantize : ""};
     const double numbers[] = {o->route_bias, o->route_top_bias,
                               o->route_bias > 0 ? o->route_top : 0};
     hr_key *key = &model->identity;

@@ -1,5 +1,5 @@
 hr_room(shrink
-  SOURCES pack.c quantize.c rewrite.c slice.c write.c
+  SOURCES allot.c pack.c quantize.c shrink.c rewrite.c slice.c write.c
           baseline.c calibrate.c corpus.c heal.c heal_check.c importance.c prune.c ridge.c
           shadow.c tally.c watch.c
   USES hr_runtime)

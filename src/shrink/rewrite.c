@@ -46,6 +46,7 @@ static bool check_model(const char *path, const hr_model_options *given, hr_erro
     o.isa = given->isa;
     o.reader = given->reader;
     o.draft = "off";
+    o.table = given->table;
     hr_model *model = hr_model_open(path, &o, err);
     hr_model_close(model);
     return model;
