@@ -273,6 +273,47 @@ HR_API bool hr_chat_set(hr_chat *chat, const char *name, const char *json, hr_er
 HR_API bool hr_chat_encode(const hr_chat *chat, const hr_tokenizer *tokenizer, hr_token **tokens,
                            size_t *count, hr_error *err);
 
+/* ---- Pictures and sound -------------------------------------------------------------------- */
+
+typedef struct hr_media hr_media; /* a picture or a clip, for one model */
+
+typedef enum hr_media_kind { HR_MEDIA_ANY, HR_MEDIA_IMAGE, HR_MEDIA_AUDIO } hr_media_kind;
+
+enum {
+    HR_MEDIA_MAX_BYTES = 128 << 20,
+    HR_MEDIA_MAX_PIXELS = 1 << 27,
+    HR_MEDIA_MAX_SECONDS = 1800,
+    HR_MEDIA_MAX_ITEMS = 100, /* in a conversation */
+};
+
+/* Zero or NULL selects the default of any field. */
+typedef struct hr_media_options {
+    size_t size;
+    const char *name;      /* for messages, such as a file's path */
+    hr_media_kind kind;    /* a file of the other kind is refused */
+    uint32_t image_tokens; /* 70, 140, 280, 560 or 1120; default: the model's */
+} hr_media_options;
+
+/* Takes a copy of a JPEG, PNG, WebP, WAV, FLAC, Ogg or MP3 file, which counts as the caller's own
+ * memory. Checks its header against the limits, and that the model has a tower for it. Decoding
+ * waits until a session needs it. Any thread may call this. `options` may be NULL. */
+HR_API hr_media *hr_media_open(const hr_model *model, const void *bytes, size_t size,
+                               const hr_media_options *options, hr_error *err);
+
+/* A chat or a session that has the item keeps it for as long as it needs to. */
+HR_API void hr_media_close(hr_media *media);
+
+typedef struct hr_media_info {
+    size_t size;
+    hr_media_kind kind;
+    const char *format;     /* "JPEG", for instance */
+    uint32_t width, height; /* of a picture, upright */
+    double seconds;         /* of a clip */
+    uint32_t tokens;        /* in a prompt, apart from the markers around them */
+} hr_media_info;
+
+HR_API void hr_media_get_info(const hr_media *media, hr_media_info *info);
+
 /* ---- Saved state and the prefix cache ------------------------------------------------------ */
 
 /* Writes the session's tokens and state to a file, which appears whole or not at all. */
