@@ -99,6 +99,7 @@ typedef struct hr_model_options {
     const char *norms; /* "raw" or "shifted": whether stored norm weights lack their 1; or "auto" */
     const char
         *quantize; /* a type or a mix, such as "Q4_K_M", that float matrices get as they load */
+    const char *mmproj; /* a GGUF file of towers, or "off"; default: its own, or one beside it */
 } hr_model_options;
 
 /* Reads the headers and the tokenizer of a GGUF file (any shard) or a Hugging Face or MLX folder,
@@ -141,6 +142,9 @@ typedef struct hr_model_info {
     bool automatic_budget;
     bool resident;    /* every weight fits; experts stream only if sessions borrow their room */
     const char *pack; /* the path of the one in use, or NULL */
+
+    bool sees, hears;     /* it has a tower for pictures, or for sound */
+    uint64_t tower_bytes; /* their weights, which are read when they are first needed */
 } hr_model_info;
 
 HR_API void hr_model_get_info(const hr_model *model, hr_model_info *info);
@@ -161,6 +165,7 @@ typedef struct hr_stats {
     uint64_t drafted, accepted; /* tokens that a pass verified, and those of them that were right */
     uint64_t expert_guesses;    /* experts that look-ahead read */
     uint64_t good_guesses;      /* those that were then needed; they count as misses too */
+    uint64_t media_encoded;     /* pictures, and windows of sound, that went through a tower */
 } hr_stats;
 
 HR_API void hr_model_get_stats(const hr_model *model, hr_stats *stats);
@@ -391,6 +396,29 @@ typedef struct hr_prefix_stats {
 } hr_prefix_stats;
 
 HR_API void hr_prefix_cache_get_stats(const hr_prefix_cache *cache, hr_prefix_stats *stats);
+
+/* ---- Pictures and sound in prompts --------------------------------------------------------- */
+
+/* An item stands in a prompt as soft tokens: ids below HR_NO_TOKEN that follow from its content. So
+ * equal items give equal prompts, for the prefix cache and for saved sessions too.
+ *
+ * This puts items, in order for each kind, where a prompt has the model's placeholders. It must
+ * have one for each item, which becomes the item's soft tokens between their markers, or one for
+ * each soft token. Returns the new tokens, to which the prompt and its boundaries then refer;
+ * release them with hr_free. Any thread may call it. */
+HR_API hr_token *hr_prompt_place_media(const hr_model *model, hr_prompt *prompt,
+                                       hr_media *const items[], size_t count, hr_error *err);
+
+/* Gives the session the items whose soft tokens it may have to read, in place of any that it had.
+ * Where a picture's tokens see one another both ways, it is read once its last token is fed, and
+ * there are no logits until then. */
+HR_API bool hr_session_attach(hr_session *session, hr_media *const items[], size_t count,
+                              hr_error *err);
+
+/* Decodes and encodes what feeding these tokens next will need. A feed would do so itself, but one
+ * corrupt file would then fail all the sessions that are fed together. */
+HR_API bool hr_session_encode_media(hr_session *session, const hr_token *tokens, size_t count,
+                                    hr_error *err);
 
 /* ---- Sampling ------------------------------------------------------------------------------ */
 

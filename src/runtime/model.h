@@ -2,6 +2,7 @@
 #ifndef HR_RUNTIME_MODEL_H
 #define HR_RUNTIME_MODEL_H
 
+#include "media/media.h"
 #include "model/network.h"
 #include "runtime/drafting.h"
 #include "runtime/saved.h"
@@ -42,6 +43,7 @@ struct hr_model {
     hr_stopwatch stopwatch;
     uint64_t kv_bytes;
     hr_drafting drafting;
+    hr_media_settings media; /* fixed once the model is open */
 };
 
 /* The index of an option's `value` in a list that ends with NULL; 0 if there is no value. */
