@@ -103,7 +103,7 @@ def sorted_experts(experts: Any, x: Tensor, ids: Tensor, weights: Tensor) -> Ten
     return torch.zeros_like(x).index_add(0, rows, torch.cat(outputs))
 
 
-class Model(nn.Module):
+class Model(nn.Module):  # type: ignore[misc]  # torch is not installed for the linters
     """The trunk and the head, whose attributes carry the names of Qwen's files."""
 
     def __init__(self) -> None:
@@ -188,10 +188,10 @@ def train(model: Model, tokens: Tensor, seconds: float) -> None:
             print(f"{spent:4.0%}  step {step}  loss {loss.item():.3f}", flush=True)
 
 
-@torch.no_grad()
 def report(model: Model, tokens: Tensor) -> None:
     windows = tokens[: len(tokens) // WINDOW * WINDOW].view(-1, WINDOW)[:64]
-    logits, drafts = model(windows)
+    with torch.no_grad():
+        logits, drafts = model(windows)
     loss = functional.cross_entropy(logits[:, :-1].flatten(0, 1), windows[:, 1:].flatten())
     agreement = (drafts.argmax(-1) == logits[:, 1:].argmax(-1)).float().mean()
     print(f"unseen text: perplexity {loss.exp():.2f}, MTP head agrees at top-1 on {agreement:.1%}")

@@ -98,8 +98,8 @@ def test_gguf_py_decodes_our_blocks(headrace, out, kind):
 
 
 def test_mixes_experts_and_overrides(headrace, out):
-    words = ["--type", "q4_k_m", "--expert-type", "Q2_0", "-o", out]
-    rules = "attn_q=Q5_1, blk.0.ffn_up_exps=Q8_0"
+    words = ["--type", "q4_k_m", "--expert-type", "MXFP4", "-o", out]
+    rules = "attn_q=Q5_1, blk.1.ffn_down_exps=Q2_0, blk.0.ffn_up_exps=Q8_0"
     done = headrace("quantize", MOE / "hf", *words, "--tensor-type", rules, "--json")
     assert json.loads(done.stdout)["bytes"] == out.stat().st_size and not done.stderr
     types = types_of(out)
@@ -108,9 +108,9 @@ def test_mixes_experts_and_overrides(headrace, out):
         "blk.3.attn_k": "Q5_0",
         "blk.3.attn_q": "Q5_1",
         "blk.0.ffn_up_exps": "Q8_0",
-        "blk.1.ffn_up_exps": "Q2_0",
+        "blk.1.ffn_up_exps": "MXFP4",
         "blk.1.ffn_down_exps": "IQ4_NL",
-        "blk.1.ffn_down_shexp": "F16",
+        "blk.1.ffn_down_shexp": "BF16",  # nor one of 32 here
         "blk.1.ffn_gate_inp": "F32",
         "blk.1.attn_norm": "F32",
     }
@@ -133,6 +133,7 @@ def test_quantising_at_load_gives_the_logits_of_the_file(headrace, out, tmp_path
     headrace("eval", out, *tokens, tmp_path / "file.npy")
     headrace("eval", model, "--quantize", "Q4_K_M", *tokens, tmp_path / "load.npy")
     assert np.array_equal(np.load(tmp_path / "file.npy"), np.load(tmp_path / "load.npy"))
+    assert kl_from(headrace, model, model, "--quantize", "Q4_K_M") == kl_from(headrace, model, out)
 
 
 @pytest.mark.parametrize(

@@ -80,7 +80,7 @@ static bool open_engine(evaluation *e, const char *name, bool reference, hr_erro
     if (reference) {
         if (o->kv && strcasecmp(o->kv, "f32") != 0) o->kv = NULL;
         o->route_bias = o->route_top_bias = 0;
-        o->profile = o->pack = o->trace = o->norms = NULL;
+        o->profile = o->pack = o->trace = o->norms = o->quantize = NULL;
     }
     return hr_engine_open(&e->engine, name, &settings, err);
 }

@@ -142,8 +142,9 @@ static bool list_if_stored(lister *l, int layer, const hr_naming *naming) {
     const hr_catalogue *catalogue = l->listing->catalogue;
     const hr_naming *found;
     const hr_raw_tensor *raw = hr_catalogue_stored(catalogue, layer, naming->name, &found);
-    bool of_head = strncmp(naming->name, "nextn.", strlen("nextn.")) == 0; /* whose "norm" is another */
-if (!raw || (of_head && layer != (int)l->geometry->layers)) return true;
+    bool of_head =
+        strncmp(naming->name, "nextn.", strlen("nextn.")) == 0; /* whose "norm" is another */
+    if (!raw || (of_head && layer != (int)l->geometry->layers)) return true;
     char name[HR_MAX_NAME + 1];
     bool bare = naming->role == HR_ROLE_LOG_DECAY || hr_ends_with(naming->gguf, ".bias");
     int at = layer == HR_NO_LAYER ? 0 : snprintf(name, sizeof name, "blk.%d.", layer);

@@ -86,9 +86,10 @@ hr_type hr_kept_type(const hr_listed *tensor) {
     return hr_types[stored].gguf_id >= 0 ? stored : HR_F16;
 }
 
-hr_type hr_type_for_row(hr_type type, uint32_t cols) {
-    if (cols % hr_types[type].block == 0) return type;
-    if (cols % hr_types[HR_Q8_0].block) return HR_F16;
+/* The type itself if its blocks divide the rows, or else the nearest that does. */
+static hr_type type_for_rows(hr_type type, const hr_listed *t) {
+    if (t->cols % hr_types[type].block == 0) return type;
+    if (t->cols % hr_types[HR_Q8_0].block) return hr_kept_type(t) == HR_BF16 ? HR_BF16 : HR_F16;
     switch (type) {
     case HR_Q6_K: return HR_Q8_0;
     case HR_Q5_K: return HR_Q5_1;
@@ -153,7 +154,7 @@ static bool apply_override(const hr_listing *listing, hr_span rule, hr_type *typ
         if (!hr_is_quantizable(t) || (fnmatch(pattern, t->name, 0) && fnmatch(pattern, bare, 0) &&
                                       fnmatch(pattern, t->stem, 0)))
             continue;
-        types[i] = hr_type_for_row(m->base, t->cols);
+        types[i] = type_for_rows(m->base, t);
         used = true;
     }
     return used || hr_fail(err, HR_ERROR_ARGUMENT,
@@ -164,20 +165,21 @@ static bool apply_override(const hr_listing *listing, hr_span rule, hr_type *typ
 
 bool hr_choose_types(const hr_listing *listing, const hr_quantize_options *options, hr_type *types,
                      hr_error *err) {
+    const hr_geometry *g = hr_catalogue_geometry(listing->catalogue);
     const mix *m = NULL, *experts = NULL;
     if ((options->type && !(m = find_mix("--type", whole(options->type), false, err))) ||
         (options->expert_type &&
          !(experts = find_mix("--expert-type", whole(options->expert_type), true, err))))
         return false;
-    if (experts && !hr_catalogue_geometry(listing->catalogue)->experts)
+    if (experts && !g->experts)
         return hr_fail(err, HR_ERROR_ARGUMENT, "--expert-type needs a model with experts");
     for (size_t i = 0; i < listing->count; i++) {
         const hr_listed *t = &listing->tensors[i];
         hr_type type = hr_kept_type(t);
         if (m && hr_is_quantizable(t))
-            type = options->pure ? m->base : type_in_mix(m, t, listing->layers);
+            type = options->pure ? m->base : type_in_mix(m, t, g->layers);
         if (experts && t->kind == HR_KIND_EXPERTS) type = experts->base;
-        types[i] = hr_type_for_row(type, t->cols);
+        types[i] = type_for_rows(type, t);
     }
     for (const char *at = options->tensor_types; at && *at; at += *at == ',') {
         hr_span rule = {at, strcspn(at, ",")};

@@ -12,9 +12,6 @@ bool hr_choose_types(const hr_listing *listing, const hr_quantize_options *optio
 /* The type in which a tensor is written if none is asked for: its own, where GGUF has that. */
 hr_type hr_kept_type(const hr_listed *tensor);
 
-/* The type itself if its blocks divide a row of `cols` values, or else the nearest that does. */
-hr_type hr_type_for_row(hr_type type, uint32_t cols);
-
 /* Refuses a name that is neither a type nor a mix, and lists those that are. */
 bool hr_check_mix(const char *flag, const char *name, hr_error *err);
 

@@ -44,7 +44,7 @@ static bool choose_type(const hr_recast *r, int layer, const char *name, const h
     hr_describe_tensor(g, whole, shape, &t);
     t.layer = layer;
     t.first = *tensor;
-    hr_listing one = {.catalogue = r->catalogue, .tensors = &t, .count = 1, .layers = g->layers};
+    hr_listing one = {.catalogue = r->catalogue, .tensors = &t, .count = 1};
     if (!hr_choose_types(&one, &(hr_quantize_options){.type = r->mix}, type, err)) return false;
     if (layout.type > HR_BF16 || t.kind == HR_KIND_EMBEDDING || hr_type_is_float(*type))
         *type = layout.type; /* a table costs nothing where it lies */

@@ -118,6 +118,19 @@ static bool save(const hr_tokenizer *tokenizer, uint32_t rows, hr_gguf_writer *k
     return true;
 }
 
+/* Qwen names its BOS only in config.json, and llama.cpp would assume token 11. */
+static bool save_configured_bos(const hr_source *source, const hr_vocab *vocab,
+                                hr_gguf_writer *keys, hr_error *err) {
+    json_t *config;
+    if (!hr_source_json(source, "config.json", &config, err)) return false;
+    const json_t *text = json_object_get(config, "text_config");
+    const json_t *id = json_object_get(text ? text : config, "bos_token_id");
+    if (json_is_integer(id) && hr_vocab_has(vocab, json_integer_value(id)))
+        save_id(keys, "bos", (hr_token)json_integer_value(id));
+    json_decref(config);
+    return true;
+}
+
 bool hr_save_tokenizer(const hr_source *source, uint32_t rows, hr_gguf_writer *keys,
                        hr_error *err) {
     char path[PATH_MAX];
@@ -128,7 +141,9 @@ bool hr_save_tokenizer(const hr_source *source, uint32_t rows, hr_gguf_writer *k
         return true;
     }
     hr_tokenizer *tokenizer = hr_tokenizer_load(source, err);
-    bool ok = tokenizer && save(tokenizer, rows, keys, err);
+    bool ok = tokenizer && save(tokenizer, rows, keys, err) &&
+              (tokenizer->bos != HR_NO_TOKEN ||
+               save_configured_bos(source, &tokenizer->vocab, keys, err));
     hr_tokenizer_close(tokenizer);
     return ok;
 }

@@ -74,7 +74,10 @@ INLINE group part_of(group g, const method *how, size_t index) {
 static reals fit_unit(group wanted, const levels *l) {
     float end = -l->low > l->high ? l->low : l->high;
     peaks p = {{{end, end * 0.8F, 8}}, 0};
-    return storable(fit_scale(wanted, &(levels){.low = l->low, .high = l->high}, &p).scale);
+    reals unit = fit_scale(wanted, &(levels){.low = l->low, .high = l->high}, &p).scale;
+    /* A subnormal f16 may have one or two bits, and rounding it down would clip the scales. */
+    reals outward = choose(unit > 0, all(0x1p-25F), choose(unit < 0, all(-0x1p-25F), all(0)));
+    return storable(choose(magnitude(unit) < 0x1p-14F, unit + outward, unit));
 }
 
 /* Measures the integers around those that come nearest to a group's own grid. */

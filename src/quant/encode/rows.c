@@ -22,30 +22,27 @@ static const int8_t fp4_ladder[] = {-12, -8, -6, -4, -3, -2, -1, 0, 1, 2, 3, 4, 
     { {{-105, -150, 9}, {95, 135, 7}}, 1 }
 
 // clang-format off
-#ifndef TUNE
-#define TUNE const
-#endif
-static TUNE method q8_0   = {RANGE(-127, 127), .peaks = {{{127, 124, 3}}, 0}};
-static TUNE method q5_0   = {RANGE(-16, 15),   .peaks = {{{-14, -17, 11}, {14, 15.6F, 5}}, 1}};
-static TUNE method q4_0   = {RANGE(-8, 7),     .peaks = {{{-6.8F, -9.2F, 10}, {6.4F, 7.8F, 5}}, 1}};
-static TUNE method q2_0   = {RANGE(-1, 2),     .peaks = {{{2.2F, 3.2F, 2}, {-2.2F, -2.2F, 1}}, 1}};
-static TUNE method iq4_nl = {LADDER(iq4_ladder, 113), .peaks = IQ4_PEAKS};
-static TUNE method mxfp4  = {LADDER(fp4_ladder, 12),  .reach = 1};
-static TUNE method q5_1   = {RANGE(0, 31), .overhangs = {{-0.8F, 0.5F, 5}, 1}};
-static TUNE method q4_1   = {RANGE(0, 15), .overhangs = {{-0.5F, 0.7F, 5}, 1}};
+static const method q8_0   = {RANGE(-127, 127), .peaks = {{{127, 124, 3}}, 0}};
+static const method q5_0   = {RANGE(-16, 15),   .peaks = {{{-14, -17, 11}, {14, 15.6F, 5}}, 1}};
+static const method q4_0   = {RANGE(-8, 7),     .peaks = {{{-6.8F, -9.2F, 10}, {6.4F, 7.8F, 5}}, 1}};
+static const method q2_0   = {RANGE(-1, 2),     .peaks = {{{2.2F, 3.2F, 2}, {-2.2F, -2.2F, 1}}, 1}};
+static const method iq4_nl = {LADDER(iq4_ladder, 113), .peaks = IQ4_PEAKS};
+static const method mxfp4  = {LADDER(fp4_ladder, 12),  .reach = 1};
+static const method q5_1   = {RANGE(0, 31), .overhangs = {{-0.8F, 0.5F, 5}, 1}};
+static const method q4_1   = {RANGE(0, 15), .overhangs = {{-0.5F, 0.7F, 5}, 1}};
 
-static TUNE method q6_k   = {RANGE(-32, 31), .peaks = {{{-28, -32.6F, 14}}, 0},
-                              .group = 16, .scales = RANGE(-128, 127), .reach = 1, .rounds = 1};
-static TUNE method q3_k   = {RANGE(-4, 3), .peaks = {{{-3.2F, -5, 7}, {2.6F, 3.8F, 4}}, 1},
-                              .group = 16, .scales = RANGE(-32, 31), .reach = 1, .rounds = 1};
-static TUNE method iq4_xs = {LADDER(iq4_ladder, 113), .peaks = IQ4_PEAKS,
-                              .group = 32, .scales = RANGE(-32, 31), .reach = 1, .rounds = 1};
-static TUNE method q5_k   = {RANGE(0, 31), .overhangs = {{-0.8F, 0.5F, 4}, 1},
-                              .group = 32, .scales = RANGE(0, 63), .reach = 1, .rounds = 1};
-static TUNE method q4_k   = {RANGE(0, 15), .overhangs = {{-0.5F, 0.7F, 4}, 1},
-                              .group = 32, .scales = RANGE(0, 63), .reach = 1, .rounds = 1};
-static TUNE method q2_k   = {RANGE(0, 3), .overhangs = {{-0.1F, 0.8F, 3}, 1},
-                              .group = 16, .scales = RANGE(0, 15), .reach = 1, .rounds = 2};
+static const method q6_k   = {RANGE(-32, 31), .peaks = {{{-28, -32.6F, 14}}, 0},
+                               .group = 16, .scales = RANGE(-128, 127), .reach = 1, .rounds = 1};
+static const method q3_k   = {RANGE(-4, 3), .peaks = {{{-3.2F, -5, 7}, {2.6F, 3.8F, 4}}, 1},
+                               .group = 16, .scales = RANGE(-32, 31), .reach = 1, .rounds = 1};
+static const method iq4_xs = {LADDER(iq4_ladder, 113), .peaks = IQ4_PEAKS,
+                               .group = 32, .scales = RANGE(-32, 31), .reach = 1, .rounds = 1};
+static const method q5_k   = {RANGE(0, 31), .overhangs = {{-0.8F, 0.5F, 4}, 1},
+                               .group = 32, .scales = RANGE(0, 63), .reach = 1, .rounds = 1};
+static const method q4_k   = {RANGE(0, 15), .overhangs = {{-0.5F, 0.7F, 4}, 1},
+                               .group = 32, .scales = RANGE(0, 63), .reach = 1, .rounds = 1};
+static const method q2_k   = {RANGE(0, 3), .overhangs = {{-0.1F, 0.8F, 3}, 1},
+                               .group = 16, .scales = RANGE(0, 15), .reach = 1, .rounds = 2};
 // clang-format on
 
 static void encode_block(hr_type type, const reals *x, const reals *weight, target *t) {
@@ -118,10 +115,13 @@ static bool read_stretch(const hr_matrix *matrix, size_t row, size_t first, size
     } else {
         hr_decode_row(&view, 0, (float *)out);
     }
-    ints yes = ~(ints){0}, sound = yes;
+    ints sound = ~(ints){0};
     for (size_t i = 0; i < vectors; i++)
         sound &= magnitude(out[i]) <= limit;
-    return memcmp(&sound, &yes, sizeof sound) == 0;
+    int32_t every = -1;
+    for (size_t lane = 0; lane < LANES; lane++)
+        every &= sound[lane];
+    return every;
 }
 
 /* ---- Float types --------------------------------------------------------------------------- */
@@ -149,10 +149,7 @@ static bool encode_floats(const hr_encoding *e, size_t row) {
 
 /* ---- Block types --------------------------------------------------------------------------- */
 
-#ifndef EMPHASIS
-#define EMPHASIS 1.0F
-#define FLOOR 0.001F
-#endif
+#define LEAST_IMPORTANCE 0.001F /* of the mean */
 
 /* An error costs its column's importance, of which every column is granted a little. It costs more
  * in a large weight, since inputs are not independent of the weights that they meet. */
@@ -167,9 +164,10 @@ static void weigh(const reals *x, const float *importance, size_t count, reals *
     }
     float unit = (float)count / (total[0] + total[1]);
     bool known = unit > 0 && unit < INFINITY;
-    reals emphasis = ratio(all(EMPHASIS * (float)count), energy[0] + energy[1]);
+    reals emphasis = ratio(all((float)count), energy[0] + energy[1]);
     for (size_t i = 0; i < count; i++)
-        weight[i] = root(1 + x[i] * x[i] * emphasis) * (known ? importance[i] * unit + FLOOR : 1);
+        weight[i] = root(1 + x[i] * x[i] * emphasis) *
+                    (known ? importance[i] * unit + LEAST_IMPORTANCE : 1);
 }
 
 static bool encode_lanes(const hr_encoding *e, size_t row, size_t rows) {

@@ -20,9 +20,11 @@ static const struct {
     hr_type type;
     double error;
 } types[] = {
-    {HR_F32, 0},    {HR_F16, 5e-8}, {HR_BF16, 3e-6}, {HR_Q8_0, 2.65e-05}, {HR_Q6_K, 0.000285}, {HR_Q5_1, 0.00117},
-    {HR_Q5_0, 0.00168},   {HR_Q5_K, 0.00125},   {HR_Q4_1, 0.005},    {HR_Q4_0, 0.0068}, {HR_Q4_K, 0.0051}, {HR_IQ4_NL, 0.0057},
-    {HR_IQ4_XS, 0.0058}, {HR_MXFP4, 0.0128},  {HR_Q3_K, 0.0218},    {HR_Q2_K, 0.0725}, {HR_Q2_0, 0.133},
+    {HR_F32, 0},         {HR_F16, 5e-8},     {HR_BF16, 3e-6},    {HR_Q8_0, 2.65e-05},
+    {HR_Q6_K, 0.000285}, {HR_Q5_1, 0.00117}, {HR_Q5_0, 0.00168}, {HR_Q5_K, 0.00125},
+    {HR_Q4_1, 0.005},    {HR_Q4_0, 0.0068},  {HR_Q4_K, 0.0051},  {HR_IQ4_NL, 0.0057},
+    {HR_IQ4_XS, 0.0058}, {HR_MXFP4, 0.0128}, {HR_Q3_K, 0.0218},  {HR_Q2_K, 0.0725},
+    {HR_Q2_0, 0.133},
 };
 
 static sample *normal_sample(float deviation) {
@@ -78,8 +80,7 @@ static void each_type_stays_within_its_error(void **state) {
     for (size_t i = 0; i < HR_COUNT(types); i++) {
         assert_true(encode(s, types[i].type, NULL, NULL));
         if (!(error_of(s, NULL) <= types[i].error))
-            fail_msg("%s has an error of %g", hr_types[types[i].type].name,
-                          error_of(s, NULL));
+            fail_msg("%s has an error of %g", hr_types[types[i].type].name, error_of(s, NULL));
     }
 }
 
