@@ -44,6 +44,9 @@ class Shape:
 PRESETS = {
     "gemma-e4b": Shape(42, 2560, 8, 2, 2, 10240, 512, owners=24, layer_input=256),
     "gemma-26b": Shape(30, 2816, 16, 8, 2, 2112, 1024, experts=128, used=8, expert_ffn=704),
+    "gemma-tiny": Shape(
+        8, 256, 2, 1, 1, 256, 16, 6, 256, experts=32, used=4, expert_ffn=256, vocabulary=2048
+    ),
 }
 
 

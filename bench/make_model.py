@@ -59,15 +59,13 @@ def tensors(s: Shape, expert_type: str | None, rng: np.random.Generator) -> Iter
     yield Matrix("token_embd", f"{MLX_PREFIX}embed_tokens", table, "Q6_K", s.width**0.5, 4, picks)
     yield Matrix("output", "language_model.lm_head", table, "Q6_K", 2, 4, np.roll(picks, 1, axis=0))
     yield norm("output_norm", f"{MLX_PREFIX}norm", s.width)
-    for i in range(s.layers):
+    for i in range(s.layers + s.mtp):
         finer = "Q6_K" if i % 2 else "Q4_K"
+        attends = (i + 1) % qwen.ATTENTION_EVERY == 0 or i == s.layers
         for tensor in (
+            *(qwen.mtp_stages(s) if i == s.layers else ()),
             norm("attn_norm", "input_layernorm", s.width),
-            *(
-                qwen.delta_net(s, finer, rng)
-                if (i + 1) % qwen.ATTENTION_EVERY
-                else qwen.attention(s)
-            ),
+            *(qwen.attention(s) if attends else qwen.delta_net(s, finer, rng)),
             norm("post_attention_norm", "post_attention_layernorm", s.width),
             *qwen.feed_forward(s, finer, expert_type),
         ):
@@ -199,6 +197,7 @@ def parse_arguments() -> argparse.Namespace:
         choices=blocks.GGUF_TYPES,
         help="of the routed experts, or of a dense model's feed-forward matrices",
     )
+    parser.add_argument("--mtp", action="store_true", help="add a head, which guesses wrong")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     used = EVERY_PRESET[args.preset].used
@@ -210,6 +209,8 @@ def parse_arguments() -> argparse.Namespace:
         parser.error("--expert-type is for GGUF files")
     if args.format != "gguf" and args.preset not in PRESETS:
         parser.error(f"--preset {args.preset} is for GGUF files")
+    if args.mtp and (args.format != "gguf" or args.preset not in PRESETS):
+        parser.error("--mtp is for GGUF files of Qwen3.5")
     if args.output.exists():
         parser.error(f"{args.output} exists: remove it, or choose another name")
     return args
@@ -219,6 +220,7 @@ def main() -> None:
     args = parse_arguments()
     s = EVERY_PRESET[args.preset]
     s = replace(s, layers=args.layers or s.layers, experts=args.experts or s.experts)
+    s = replace(s, mtp=True) if args.mtp else s
     rng = np.random.default_rng(args.seed)
     write = write_gguf if args.format == "gguf" else write_mlx
     try:

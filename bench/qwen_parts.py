@@ -26,6 +26,7 @@ class Shape:
     experts: int = 0
     used: int = 0
     vocabulary: int = 248320
+    mtp: bool = False  # one more layer, that drafts
 
 
 def attention(s: Shape) -> Iterator[Tensor]:
@@ -73,6 +74,12 @@ def feed_forward(s: Shape, finer: str, expert_type: str | None) -> Iterator[Tens
     yield from three("_shexp", "mlp.shared_expert", (), None, 0.5)
 
 
+def mtp_stages(s: Shape) -> Iterator[Tensor]:
+    yield Matrix("nextn.eh_proj", "", (s.width, 2 * s.width), "Q8_0")
+    for name in "enorm", "hnorm", "shared_head_norm":
+        yield norm(f"nextn.{name}", "", s.width)
+
+
 def drifting_picks(s: Shape, rng: np.random.Generator) -> NDArray[np.int64]:
     """Rows of the stock for each token's embedding: mostly those of the token before."""
     lifetimes = np.resize(LIFETIMES, s.width // SPAN)
@@ -82,7 +89,9 @@ def drifting_picks(s: Shape, rng: np.random.Generator) -> NDArray[np.int64]:
 
 def describe_gguf(out: gguf.GGUFWriter, s: Shape) -> None:
     out.add_name("random weights")
-    out.add_block_count(s.layers)
+    out.add_block_count(s.layers + s.mtp)
+    if s.mtp:
+        out.add_nextn_predict_layers(1)
     out.add_context_length(CONTEXT)
     out.add_embedding_length(s.width)
     out.add_layer_norm_rms_eps(EPSILON)

@@ -67,7 +67,7 @@ def drop_from_cache(path):
         pytest.skip("this file system keeps its files in memory")
 
 
-@pytest.mark.parametrize("spare", [0, 40 * MIB], ids=["least", "more"])
+@pytest.mark.parametrize("spare", [0, 32 * MIB], ids=["least", "more"])
 @pytest.mark.parametrize("options", [[], ["--reader", "pread"]], ids=["auto", "pread"])
 def test_peak_stays_under_the_budget(measured, model, plan, spare, options):
     budget = plan["least_budget_bytes"] + spare

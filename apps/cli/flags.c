@@ -10,6 +10,8 @@
 
 #define DIGITS "0123456789"
 
+enum { HELP_COLUMN = 26 };
+
 typedef enum value_kind {
     HEADING,  /* no flag: starts a part of the help */
     SWITCH,   /* bool */
@@ -421,6 +423,7 @@ void hr_flags_print_help(const hr_command *command) {
         heading = NULL;
         int width = row->letter ? printf("  -%c, ", row->letter) : printf("  ");
         width += printf("%s %s", row->name, row->value_name);
-        printf("%*s%s\n", 26 - width, "", row->help);
+        if (width >= HELP_COLUMN) putchar('\n');
+        printf("%*s%s\n", width < HELP_COLUMN ? HELP_COLUMN - width : HELP_COLUMN, "", row->help);
     }
 }
