@@ -23,7 +23,7 @@ find_package(PkgConfig REQUIRED)
 find_package(Threads REQUIRED)
 include(cmake/rooms.cmake)
 
-foreach(room base quant io format text store backend model runtime shrink)
+foreach(room base quant io format text media store backend model runtime shrink)
   if(EXISTS ${PROJECT_SOURCE_DIR}/src/${room}/CMakeLists.txt)
     add_subdirectory(src/${room})
   endif()

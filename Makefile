@@ -18,7 +18,9 @@ export PROMPT
 
 TOOLS := gcc libc6-dev cmake ninja-build pkg-config ca-certificates
 LIBRARIES := liburing-dev libjansson-dev libpcre2-dev libutf8proc-dev libxxhash-dev \
-             libcurl4-openssl-dev libssl-dev libedit-dev libevent-dev libcmocka-dev
+             libcurl4-openssl-dev libssl-dev libedit-dev libevent-dev libcmocka-dev \
+             libjpeg-dev libpng-dev libwebp-dev libsndfile1-dev libmpg123-dev libsamplerate0-dev \
+             libkissfft-dev
 
 BUILD := $(if $(filter release ci,$(PRESET)),build,build-$(PRESET))
 SYSROOT := build-aarch64/sysroot
