@@ -7,13 +7,16 @@
 #include <cpuid.h>
 #endif
 
-enum { TASK_VALUES = 1 << 14, TASK_ROWS = 8 }; /* the rows fill any instruction set's lanes */
+enum { TASK_VALUES = 1 << 14, TASK_ROWS = 16 }; /* the rows fill any instruction set's lanes */
 
-hr_encoder hr_encode_plain, hr_encode_avx2;
+hr_encoder hr_encode_plain, hr_encode_avx2, hr_encode_avx512;
 
 hr_encoder *hr_find_encoder(const char *isa) {
     if (isa && strcasecmp(isa, "scalar") == 0) return hr_encode_plain;
 #if defined(__x86_64__)
+    if (!(isa && strcasecmp(isa, "avx2") == 0) && __builtin_cpu_supports("avx512bw") &&
+        __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl"))
+        return hr_encode_avx512;
     unsigned a, b, c, d;
     if (__builtin_cpu_supports("avx2") && __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C))
         return hr_encode_avx2;

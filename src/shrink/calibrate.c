@@ -106,8 +106,6 @@ static double merit(const hr_calibration *c, hr_ranking ranking, uint64_t seed, 
     uint32_t index = layer * c->experts + expert;
     if (ranking == HR_BY_CHANCE) return (double)XXH64(&index, sizeof index, seed);
     if (layer >= c->layers) return 0;
-    if (ranking == HR_BY_MEAN)
-        return c->use[index].contribution / fmax(1, (double)c->use[index].tokens);
     return ranking == HR_BY_FREQUENCY ? (double)c->use[index].tokens : c->use[index].contribution;
 }
 

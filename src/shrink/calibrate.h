@@ -24,12 +24,7 @@ bool hr_calibrate(const char *path, const hr_model_options *options, const hr_co
 /* Calls `report`, if there is one, for each expert that got no token. */
 void hr_report_unreached(const hr_calibration *calibration, hr_expert_fn *report, void *user);
 
-typedef enum hr_ranking {
-    HR_BY_CONTRIBUTION,
-    HR_BY_FREQUENCY,
-    HR_BY_CHANCE,
-    HR_BY_MEAN
-} hr_ranking;
+typedef enum hr_ranking { HR_BY_CONTRIBUTION, HR_BY_FREQUENCY, HR_BY_CHANCE } hr_ranking;
 
 /* Each of `layers` layers' `keep` best experts, in ascending order, as an hr_recipe takes them.
  * Ties go to the lower id, and so do layers that calibration never ran. Free the result. */

@@ -22,8 +22,7 @@ typedef struct pruning {
 static bool choose_ranking(pruning *p, hr_error *err) {
     static const char *const names[] = {[HR_BY_CONTRIBUTION] = "contribution",
                                         [HR_BY_FREQUENCY] = "frequency",
-                                        [HR_BY_CHANCE] = "chance",
-                                        "mean"};
+                                        [HR_BY_CHANCE] = "chance"};
     const char *name = p->options.rank;
     for (p->ranking = 0; p->ranking < HR_COUNT(names); p->ranking++)
         if (!name || strcasecmp(name, names[p->ranking]) == 0) return true;

@@ -10,6 +10,11 @@
 
 #if defined(__AVX2__)
 #include <immintrin.h>
+#endif
+
+#if defined(__AVX512F__)
+enum { LANES = 16 };
+#elif defined(__AVX2__)
 enum { LANES = 8 };
 #else
 enum { LANES = 4 };
@@ -34,7 +39,32 @@ INLINE reals magnitude(reals x) {
     return (reals)((words)x & 0x7fffffff);
 }
 
-#if defined(__AVX2__)
+#if defined(__AVX512F__)
+
+#define FIRST_HALVES 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23
+#define SECOND_HALVES 8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31
+
+INLINE reals least(reals a, reals b) {
+    return _mm512_min_ps(a, b);
+}
+
+INLINE reals most(reals a, reals b) {
+    return _mm512_max_ps(a, b);
+}
+
+INLINE reals root(reals x) {
+    return _mm512_sqrt_ps(x);
+}
+
+INLINE reals from_f16(halves x) {
+    return _mm512_cvtph_ps((__m256i)x);
+}
+
+INLINE halves to_f16(reals x) {
+    return (halves)_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT);
+}
+
+#elif defined(__AVX2__)
 
 #define FIRST_HALVES 0, 8, 1, 9, 2, 10, 3, 11
 #define SECOND_HALVES 4, 12, 5, 13, 6, 14, 7, 15
@@ -106,22 +136,22 @@ INLINE reals ratio(reals a, reals b) {
 INLINE void transpose(const reals *rows, size_t stride, size_t cols, reals *out) {
     for (size_t at = 0; at < cols / LANES; at++) {
         reals square[LANES], next[LANES];
-#pragma GCC unroll 8
+#pragma GCC unroll 16
         for (size_t i = 0; i < LANES; i++)
             square[i] = rows[i * stride + at];
-#pragma GCC unroll 3
-        for (size_t bit = 1; bit < LANES; bit *= 2) {
 #pragma GCC unroll 4
+        for (size_t bit = 1; bit < LANES; bit *= 2) {
+#pragma GCC unroll 8
             for (size_t i = 0; i < LANES / 2; i++) {
                 reals a = square[i], b = square[i + LANES / 2];
                 next[2 * i] = __builtin_shufflevector(a, b, FIRST_HALVES);
                 next[2 * i + 1] = __builtin_shufflevector(a, b, SECOND_HALVES);
             }
-#pragma GCC unroll 8
+#pragma GCC unroll 16
             for (size_t i = 0; i < LANES; i++)
                 square[i] = next[i];
         }
-#pragma GCC unroll 8
+#pragma GCC unroll 16
         for (size_t i = 0; i < LANES; i++)
             out[at * LANES + i] = square[i];
     }

@@ -107,8 +107,10 @@ static void every_instruction_set_gives_the_same_bytes(void **state) {
     for (size_t i = 0; i < HR_COUNT(types); i++) {
         assert_true(encode(s, types[i].type, uneven_importance(), "scalar"));
         memcpy(plain, s->bytes, sizeof plain);
-        assert_true(encode(s, types[i].type, uneven_importance(), NULL));
-        assert_memory_equal(plain, s->bytes, sizeof plain);
+        for (int fastest = 0; fastest < 2; fastest++) {
+            assert_true(encode(s, types[i].type, uneven_importance(), fastest ? NULL : "avx2"));
+            assert_memory_equal(plain, s->bytes, sizeof plain);
+        }
     }
 }
 
