@@ -1,5 +1,6 @@
 /* Shows what a long prompt does to the expert cache. One text goes through one session: some tokens
- * one at a time, then a prompt, then single tokens again. Prints the hit rates on either side. */
+ * one at a time, then a prompt, then single tokens again. Prints the hit rates on either side.
+ * Until the prompt, another session holds as many keys and values, so the cache keeps its size. */
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -47,13 +48,16 @@ int main(int argc, char **argv) {
     hr_error err;
     hr_token *tokens = NULL;
     hr_model *model = hr_model_open(argv[1], &options, &err);
-    hr_session *session = NULL;
+    hr_session *session = NULL, *ballast = NULL;
     bool ok = model && read_tokens(model, argv[2], &tokens, &err) &&
               (session = hr_session_create(model, &err)) &&
+              (ballast = hr_session_create(model, &err)) &&
+              hr_session_feed(ballast, tokens, PROMPT, &err) &&
               decode(model, session, tokens, WARM_UP, "warm-up", &err) &&
-              decode(model, session, tokens, WINDOW, "before", &err) &&
-              hr_session_feed(session, tokens + hr_session_length(session), PROMPT, &err) &&
-              decode(model, session, tokens, WINDOW, "after", &err);
+              decode(model, session, tokens, WINDOW, "before", &err);
+    hr_session_destroy(ballast);
+    ok = ok && hr_session_feed(session, tokens + hr_session_length(session), PROMPT, &err) &&
+         decode(model, session, tokens, WINDOW, "after", &err);
     if (!ok) fprintf(stderr, "%s\n", err.message);
     hr_session_destroy(session);
     hr_model_close(model);
