@@ -131,9 +131,9 @@ class Streaming:
         """Keeps the ASCII only, as each engine mends stray bytes in its own way."""
         self.texts.add(re.sub(r"[^!-~]", "", text))
 
-    def ours(self) -> Rates:
+    def ours(self, *options: object) -> Rates:
         work = "--raw", "-p", "a", "-n", self.args.gen, "--temp", 0, "--draft", "off"
-        limit = "--mem", self.args.mem
+        limit = "--mem", self.args.mem, *options
         self.report = headrace(self.args, "run", *work, *limit, before=self.cold_start())
         self.note(self.report["text"])
         return {"decode": self.report["decode_tok_s"]}

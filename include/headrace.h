@@ -152,8 +152,16 @@ HR_API void hr_model_get_info(const hr_model *model, hr_model_info *info);
 /* Lists the weight types in use: returns the name of the index-th, or NULL past the last. */
 HR_API const char *hr_model_weight_type(const hr_model *model, size_t index, uint64_t *bytes);
 
-/* Measures RAM and disk, in bytes a second, for a fraction of a second and inside the budget. */
-HR_API bool hr_model_measure_bandwidth(hr_model *model, double *ram, double *disk, hr_error *err);
+typedef struct hr_speed {
+    size_t size;
+    double ram, disk; /* bytes a second */
+    double limit;     /* tokens a second, were every weight in RAM and arithmetic free */
+    double expected;  /* tokens a second of decode without drafts, early in a conversation */
+    double hit_rate;  /* the share of experts that this supposes to be found in memory */
+} hr_speed;
+
+/* Times RAM, the disk and the kernels of the model's types, for a moment and inside the budget. */
+HR_API bool hr_model_measure_speed(hr_model *model, hr_speed *speed, hr_error *err);
 
 /* Counters since hr_model_open. Subtract two readings to measure the work between them. */
 typedef struct hr_stats {

@@ -477,6 +477,7 @@ def test_inspect(headrace, report):
     expected = {"layers": 4, "experts": 7, "experts_used": 3, "vocabulary": VOCABULARY}
     assert facts.items() >= (expected | {"context": 100, "threads": 3, "kv": "f32"}).items()
     assert facts["limit_tok_s"] == pytest.approx(facts["ram_bytes_s"] / facts["token_bytes"])
+    assert 0 < facts["expected_tok_s"] <= facts["limit_tok_s"] and facts["expected_hit_rate"] == 1
     text = headrace("inspect", MOE).stdout
     for part in ("3 of 7 a token", "every weight fits", "upper limit", *facts["types"]):
         assert part in text

@@ -47,9 +47,6 @@ hr_sampling hr_cli_choose_sampling(const hr_tokenizer *tokenizer, const hr_sampl
 /* hr_sample, timed. */
 hr_token hr_engine_sample(hr_engine *engine, hr_sampler *sampler, const float *logits);
 
-/* Tokens a second, as inspect estimates them; 0 if the machine cannot be measured. */
-double hr_cli_expected_speed(const hr_engine *engine);
-
 /* Tokens a second, or 0 if there were none. */
 double hr_work_rate(const hr_work *work);
 

@@ -5,31 +5,6 @@
 #include <math.h>
 #include <stdio.h>
 
-typedef struct forecast {
-    double ram, disk;    /* bytes a second */
-    double cached_share; /* of all experts */
-    double limit;        /* tokens a second, were every weight in RAM and arithmetic free */
-    double estimate;     /* the same when misses come from disk, with even routing and no overlap */
-} forecast;
-
-static bool make_forecast(const hr_engine *engine, forecast *speed, hr_error *err) {
-    const hr_model_info *info = &engine->info;
-    if (!hr_model_measure_bandwidth(engine->model, &speed->ram, &speed->disk, err)) return false;
-    speed->cached_share = info->resident || !info->expert_bytes
-                              ? 1
-                              : fmin(1, (double)info->cache_bytes / (double)info->expert_bytes);
-    double missed = (1 - speed->cached_share) * (double)info->token_expert_bytes;
-    speed->limit = speed->ram / (double)info->token_bytes;
-    speed->estimate = 1 / (1 / speed->limit + (missed > 0 ? missed / speed->disk : 0));
-    return true;
-}
-
-double hr_cli_expected_speed(const hr_engine *engine) {
-    forecast speed;
-    hr_error ignored;
-    return make_forecast(engine, &speed, &ignored) ? speed.estimate : 0;
-}
-
 static hr_cli_size_text size(uint64_t bytes) {
     return hr_cli_size((double)bytes);
 }
@@ -62,7 +37,7 @@ static void print_types(const hr_model *model) {
         printf("  %-15s %s\n", name, size(bytes).text);
 }
 
-static void print_plan(const hr_model_info *info, const forecast *speed) {
+static void print_plan(const hr_model_info *info) {
     printf("\nMemory plan: %s\n",
            info->resident ? "every weight fits" : "weights stream from disk");
     printf("  budget          %s (%s); the least that works is --mem %.0fM\n",
@@ -71,7 +46,8 @@ static void print_plan(const hr_model_info *info, const forecast *speed) {
     printf("  dense weights   %s\n", size(info->dense_bytes).text);
     if (info->experts)
         printf("  expert cache    %s, for %.0f%% of the %s of experts\n",
-               size(info->cache_bytes).text, floor(100 * speed->cached_share),
+               size(info->cache_bytes).text,
+               floor(100 * fmin(1, (double)info->cache_bytes / (double)info->expert_bytes)),
                size(info->expert_bytes).text);
     if (info->table_bytes)
         printf("  embeddings      %s, left on disk\n", size(info->table_bytes).text);
@@ -83,7 +59,7 @@ static void print_plan(const hr_model_info *info, const forecast *speed) {
            info->batch);
 }
 
-static void print_speed(const hr_model_info *info, const forecast *speed) {
+static void print_speed(const hr_model_info *info, const hr_speed *speed) {
     printf("\nDecode speed\n");
     printf("  device          %s (%s), threads: %" PRIu32 "\n", info->device, info->isa,
            info->threads);
@@ -92,9 +68,9 @@ static void print_speed(const hr_model_info *info, const forecast *speed) {
     printf("  a token reads   %s", size(info->token_bytes).text);
     if (info->experts) printf(", of which experts are %s", size(info->token_expert_bytes).text);
     printf("\n  upper limit     %.1f tok/s, from the speed of RAM\n", speed->limit);
-    if (speed->cached_share < 1)
-        printf("  rough estimate  %.1f tok/s, if %.0f%% of experts hit; 'bench' measures it\n",
-               speed->estimate, floor(100 * speed->cached_share));
+    printf("  expected        %.1f tok/s", speed->expected);
+    if (speed->hit_rate < 1) printf(", if %.0f%% of experts hit", floor(100 * speed->hit_rate));
+    putchar('\n');
 }
 
 static void describe_info(json_t *report, const hr_model_info *info) {
@@ -116,7 +92,7 @@ static void describe_info(json_t *report, const hr_model_info *info) {
     hr_report_set(report, "resident", json_boolean(info->resident));
 }
 
-static bool print_json(const hr_engine *engine, const forecast *speed, hr_error *err) {
+static bool print_json(const hr_engine *engine, const hr_speed *speed, hr_error *err) {
     json_t *report = hr_cli_need(json_object()), *types = hr_cli_need(json_object());
     describe_info(report, &engine->info);
     const char *name;
@@ -126,9 +102,9 @@ static bool print_json(const hr_engine *engine, const forecast *speed, hr_error 
     hr_report_set(report, "types", types);
     hr_report_real(report, "ram_bytes_s", speed->ram);
     hr_report_real(report, "disk_bytes_s", speed->disk);
-    hr_report_real(report, "cached_expert_share", speed->cached_share);
+    hr_report_real(report, "expected_hit_rate", speed->hit_rate);
     hr_report_real(report, "limit_tok_s", speed->limit);
-    hr_report_real(report, "estimated_tok_s", speed->estimate);
+    hr_report_real(report, "expected_tok_s", speed->expected);
     bool ok = hr_report_print_json(report, err);
     json_decref(report);
     return ok;
@@ -136,15 +112,15 @@ static bool print_json(const hr_engine *engine, const forecast *speed, hr_error 
 
 bool hr_cli_inspect(const hr_settings *settings, hr_error *err) {
     hr_engine engine;
-    forecast speed;
+    hr_speed speed = HR_INIT(hr_speed);
     bool ok = hr_engine_open(&engine, settings->model, settings, err) &&
-              make_forecast(&engine, &speed, err);
+              hr_model_measure_speed(engine.model, &speed, err);
     if (ok && settings->json) {
         ok = print_json(&engine, &speed, err);
     } else if (ok) {
         print_model(&engine.info);
         print_types(engine.model);
-        print_plan(&engine.info, &speed);
+        print_plan(&engine.info);
         print_speed(&engine.info, &speed);
     }
     hr_engine_close(&engine);

@@ -10,11 +10,11 @@
 static double expected_speed(const hr_settings *settings) {
     hr_engine engine;
     hr_error ignored;
-    double speed = 0;
+    hr_speed speed = HR_INIT(hr_speed);
     if (hr_engine_open(&engine, settings->output, settings, &ignored))
-        speed = hr_cli_expected_speed(&engine);
+        hr_model_measure_speed(engine.model, &speed, &ignored);
     hr_engine_close(&engine);
-    return speed;
+    return speed.expected;
 }
 
 static bool report(const hr_settings *settings, const hr_shrink_result *result, hr_error *err) {

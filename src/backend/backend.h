@@ -215,8 +215,8 @@ struct hr_backend {
     void (*upload)(hr_backend *backend, void *to, const void *from, size_t bytes);
     void (*download)(hr_backend *backend, void *to, const void *from, size_t bytes);
 
-    /* Bytes a second that the device reads from `memory`. */
-    double (*bandwidth)(hr_backend *backend, void *memory, size_t bytes);
+    /* Bytes a second of a matrix of that type that it multiplies by a row, in 2 MiB or more. */
+    double (*bandwidth)(hr_backend *backend, hr_type type, void *memory, size_t bytes);
 
     /* out = scale * the table's rows for the batch's tokens. */
     void (*embed)(hr_pass *pass, const hr_weight *table, float scale, hr_buffer out);

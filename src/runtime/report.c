@@ -1,8 +1,5 @@
-/* What a model tells about itself: its shape, its plan, its counters and the machine's limits. */
-#include <unistd.h>
-
+/* What a model tells about itself: its shape, its plan and its counters. */
 #include "base/machine.h"
-#include "base/pages.h"
 #include "runtime/model.h"
 
 typedef struct census {
@@ -130,55 +127,4 @@ const char *hr_model_phase(const hr_model *model, size_t index, double *seconds)
     if (index >= HR_PHASE_COUNT) return NULL;
     if (seconds) *seconds = model->stopwatch.seconds[index];
     return names[index];
-}
-
-/* Reads of an expert's size, scattered over the largest file, as many at once as a layer misses. */
-static bool measure_disk(hr_model *model, uint8_t *memory, size_t bytes, double *rate,
-                         hr_error *err) {
-    enum { READ_BYTES = 640 << 10, DEPTH = 8, ROUNDS = 64 };
-    uint32_t file = 0;
-    uint64_t size = 0;
-    for (uint32_t i = 0; i < hr_source_file_count(model->source); i++) {
-        uint64_t file_bytes;
-        hr_source_file(model->source, i, &file_bytes);
-        if (file_bytes > size) file = i;
-        size = HR_MAX(size, file_bytes);
-    }
-    size_t each = HR_MIN(HR_MIN(size, READ_BYTES), bytes / DEPTH / HR_SECTOR * HR_SECTOR), done = 0;
-    double start = hr_now();
-    for (size_t round = 0; round < ROUNDS && hr_now() - start < 0.25; round++) {
-        hr_read reads[DEPTH];
-        for (size_t i = 0; i < DEPTH; i++) {
-            uint64_t offset = (size - each) / DEPTH / ROUNDS * (i * ROUNDS + round);
-            reads[i] = (hr_read){.file = file,
-                                 .offset = offset - offset % HR_SECTOR,
-                                 .bytes = each,
-                                 .buffer = memory + i * hr_round_up(each, HR_SECTOR)};
-        }
-        if (!hr_reader_read_all(model->store.reader, reads, DEPTH, err)) return false;
-        done += DEPTH * each;
-    }
-    *rate = (double)done / (hr_now() - start);
-    return true;
-}
-
-static size_t past_the_caches(void) {
-    long last_level = sysconf(_SC_LEVEL3_CACHE_SIZE);
-    return HR_MAX(HR_GIB / 2, 8 * (size_t)HR_MAX(last_level, 0));
-}
-
-bool hr_model_measure_bandwidth(hr_model *model, double *ram, double *disk, hr_error *err) {
-    hr_store *store = &model->store;
-    size_t room =
-        model->loaded ? hr_store_lendable(store) : model->plan.pool + model->needs.weights;
-    size_t bytes = HR_MAX(HR_MIN(room / HR_MIB * HR_MIB, past_the_caches()), HR_MIB);
-    uint8_t *memory = model->loaded ? hr_store_borrow(store, bytes, err) : hr_pages_map(bytes, err);
-    if (!memory) return false;
-    *ram = model->backend->bandwidth(model->backend, memory, bytes);
-    bool ok = measure_disk(model, memory, bytes, disk, err);
-    if (model->loaded)
-        hr_store_repay(store, memory, bytes);
-    else
-        hr_pages_unmap(memory, bytes);
-    return ok;
 }

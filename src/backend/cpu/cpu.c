@@ -44,13 +44,19 @@ static void copy(hr_backend *backend, void *to, const void *from, size_t bytes) 
 }
 
 /* A matrix-vector product is the fastest reader that we have, and the one that matters. */
-static double bandwidth(hr_backend *backend, void *memory, size_t bytes) {
-    enum { COLS = 1024, TRIES = 5 };
-    uint32_t rows = (uint32_t)(bytes / sizeof(float) / (COLS + 1)) - 1;
-    hr_matrix matrix = {{HR_F32, HR_F32, rows, COLS}, {memory}};
-    hr_operand first_row = {hr_input_form(HR_F32), memory, 0};
-    hr_buffer out = {(uint8_t *)memory + hr_layout_bytes(&matrix.layout), 1, rows};
-    memset(memory, 0x3c, hr_layout_bytes(&matrix.layout)); /* untouched pages are all one page */
+static double bandwidth(hr_backend *backend, hr_type type, void *memory, size_t bytes) {
+    enum { COLS = 2048, TRIES = 4, FILLER = 0x3c }; /* as a float of any width, a modest number */
+    hr_matrix matrix = {.layout = {type, HR_F16, HR_FP8_TILE, COLS}};
+    size_t tile_bytes = hr_layout_bytes(&matrix.layout) + HR_FP8_TILE * sizeof(float);
+    uint32_t rows = matrix.layout.rows = (uint32_t)(bytes / tile_bytes) * HR_FP8_TILE;
+    uint8_t *end = memory;
+    for (hr_plane plane = 0; plane < hr_types[type].planes; plane++) {
+        matrix.plane[plane] = end;
+        end += hr_plane_bytes(&matrix.layout, plane);
+    }
+    hr_operand first_row = {hr_input_form(type), memory, 0};
+    hr_buffer out = {end, 1, rows};
+    memset(memory, FILLER, hr_layout_bytes(&matrix.layout)); /* untouched pages are all one page */
     double best = INFINITY;
     for (int i = 0; i < TRIES; i++) {
         double start = hr_now();

@@ -1,0 +1,101 @@
+/* How fast a model will decode, from a short measurement of this machine. No weight is read. */
+#include <math.h>
+#include <unistd.h>
+
+#include "base/pages.h"
+#include "runtime/model.h"
+
+/* Fitted to the runs in docs/performance.md. */
+#define PRODUCTS_SHARE 0.85 /* of a token's time, when nothing streams */
+#define MISS_EXPONENT 3.0   /* a cache that lacks a share s of the experts misses s^3 of the time */
+#define EXPOSED 0.5         /* of reading or computing, whichever is shorter; the rest overlaps */
+
+#define SLIGHT 0.02 /* a type with less of a token's bytes is not worth timing */
+
+/* Reads of an expert's size, scattered over the largest file, as many at once as a layer misses. */
+static bool measure_disk(hr_model *model, uint8_t *memory, size_t bytes, double *rate,
+                         hr_error *err) {
+    enum { READ_BYTES = 640 << 10, DEPTH = 8, ROUNDS = 64 };
+    uint32_t file = 0;
+    uint64_t size = 0;
+    for (uint32_t i = 0; i < hr_source_file_count(model->source); i++) {
+        uint64_t file_bytes;
+        hr_source_file(model->source, i, &file_bytes);
+        if (file_bytes > size) file = i;
+        size = HR_MAX(size, file_bytes);
+    }
+    size_t each = HR_MIN(HR_MIN(size, READ_BYTES), bytes / DEPTH / HR_SECTOR * HR_SECTOR), done = 0;
+    double start = hr_now();
+    for (size_t round = 0; round < ROUNDS && hr_now() - start < 0.25; round++) {
+        hr_read reads[DEPTH];
+        for (size_t i = 0; i < DEPTH; i++) {
+            uint64_t offset = (size - each) / DEPTH / ROUNDS * (i * ROUNDS + round);
+            reads[i] = (hr_read){.file = file,
+                                 .offset = offset - offset % HR_SECTOR,
+                                 .bytes = each,
+                                 .buffer = memory + i * hr_round_up(each, HR_SECTOR)};
+        }
+        if (!hr_reader_read_all(model->store.reader, reads, DEPTH, err)) return false;
+        done += DEPTH * each;
+    }
+    *rate = (double)done / (hr_now() - start);
+    return true;
+}
+
+static size_t past_the_caches(void) {
+    long last_level = sysconf(_SC_LEVEL3_CACHE_SIZE);
+    return HR_MAX(HR_GIB / 2, 8 * (size_t)HR_MAX(last_level, 0));
+}
+
+static double product_seconds(hr_model *model, uint8_t *memory, size_t room, double ram,
+                              uint64_t token_bytes) {
+    const hr_geometry *g = model->geometry;
+    double bytes[HR_TYPE_COUNT] = {0}, seconds = 0;
+    for (const hr_weight *weight = model->store.weights.first; weight; weight = weight->next)
+        bytes[weight->tensor.layout.type] += (double)hr_layout_bytes(&weight->tensor.layout);
+    for (uint32_t layer = 0; g->experts && layer < g->layers; layer++)
+        for (hr_expert_part part = 0; part < HR_EXPERT_PARTS; part++) {
+            const hr_layout *layout = hr_cache_layout(model->store.cache, layer, part);
+            bytes[layout->type] += (double)hr_layout_bytes(layout) * g->experts_used;
+        }
+    for (hr_type type = 0; type < HR_TYPE_COUNT; type++) {
+        bool timed = type != HR_F32 && bytes[type] > SLIGHT * (double)token_bytes;
+        hr_backend *backend = model->backend;
+        seconds += bytes[type] / (timed ? backend->bandwidth(backend, type, memory, room) : ram);
+    }
+    return seconds;
+}
+
+static bool measure(hr_model *model, uint8_t *memory, size_t room, hr_speed *speed, hr_error *err) {
+    hr_model_info info = HR_INIT(hr_model_info);
+    hr_model_get_info(model, &info);
+    speed->ram = model->backend->bandwidth(model->backend, HR_F32, memory, room);
+    if (!measure_disk(model, memory, room, &speed->disk, err)) return false;
+    if (!info.resident && info.cache_bytes < info.expert_bytes)
+        speed->hit_rate -=
+            pow(1 - (double)info.cache_bytes / (double)info.expert_bytes, MISS_EXPONENT);
+    double reading = (1 - speed->hit_rate) * (double)info.token_expert_bytes / speed->disk;
+    double computing =
+        product_seconds(model, memory, room, speed->ram, info.token_bytes) / PRODUCTS_SHARE;
+    speed->limit = speed->ram / (double)info.token_bytes;
+    speed->expected =
+        fmin(speed->limit, 1 / (fmax(reading, computing) + EXPOSED * fmin(reading, computing)));
+    return true;
+}
+
+bool hr_model_measure_speed(hr_model *model, hr_speed *speed, hr_error *err) {
+    hr_store *store = &model->store;
+    size_t room =
+        model->loaded ? hr_store_lendable(store) : model->plan.pool + model->needs.weights;
+    room = HR_MAX(HR_MIN(room / HR_MIB * HR_MIB, past_the_caches()), 2 * HR_MIB);
+    uint8_t *memory = model->loaded ? hr_store_borrow(store, room, err) : hr_pages_map(room, err);
+    if (!memory) return false;
+    hr_speed all = {.size = sizeof all, .hit_rate = 1};
+    bool ok = measure(model, memory, room, &all, err);
+    if (model->loaded)
+        hr_store_repay(store, memory, room);
+    else
+        hr_pages_unmap(memory, room);
+    if (ok) hr_copy_sized(speed, &all);
+    return ok;
+}
