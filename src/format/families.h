@@ -15,8 +15,8 @@ typedef enum hr_trait {
     HR_HAS_ADJACENT_GGUF = 1 << 7, /* the converter reorders q and k for RoPE on adjacent pairs */
     HR_HAS_TOPK_SWITCH = 1 << 8,   /* config.json says whether the router renormalises */
     HR_HAS_STREAMS = 1 << 12, /* hyper-connections for norms, sparse attention, perhaps n-grams */
-    HR_HAS_POST_NORMS = 1 << 16,   /* Gemma's layers, whose settings gemma.c reads */
-    HR_HAS_TARGET = 1 << 17,       /* it drafts for another model, and cannot run alone */
+    HR_HAS_POST_NORMS = 1 << 16, /* Gemma's layers, whose settings gemma.c reads */
+    HR_HAS_TARGET = 1 << 17,     /* it drafts for another model, and cannot run alone */
 } hr_trait;
 
 typedef struct hr_family {

@@ -48,6 +48,7 @@ typedef struct hr_family {
     const hr_mtp_stages *mtp;
 } hr_family;
 
-extern const hr_family hr_gemma4_family, hr_llama_family, hr_qwen3_family, hr_qwen35_family, hr_qwen4exp_family;
+extern const hr_family hr_gemma4_family, hr_llama_family, hr_qwen3_family, hr_qwen35_family,
+    hr_qwen4exp_family;
 
 #endif

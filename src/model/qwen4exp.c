@@ -197,7 +197,8 @@ static hr_buffer fuse(hr_pass *pass, const hr_geometry *g, const void *stages, h
         input.rows = both;
         last = (hr_projection){w->from_both, last.out, 1, false};
     } else {
-        pass->backend->project(pass, &token, &(hr_projection){w->from_token, embedded, 1, false}, 1);
+        pass->backend->project(pass, &token, &(hr_projection){w->from_token, embedded, 1, false},
+                               1);
         spread(pass, embedded, NULL, hidden);
     }
     pass->backend->project(pass, &input, &last, 1);
@@ -214,4 +215,5 @@ const hr_family hr_qwen4exp_family = {.layer_bytes = sizeof(layer),
                                       .ends_bytes = sizeof(connection),
                                       .declare_ends = declare_ends,
                                       .enter = enter,
-                                      .leave = leave, .mtp = &mtp};
+                                      .leave = leave,
+                                      .mtp = &mtp};

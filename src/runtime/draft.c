@@ -82,7 +82,7 @@ static uint32_t add_uncommon(const hr_session *session, hr_token *list, uint32_t
 static double fill_draft_batch(hr_feed *f, const outlook *o) {
     hr_batch batch = {.tokens = f->tokens, .runs = f->runs, .wanted = f->wanted};
     double gain = 0;
-    EACH_LANE(lane, f) {
+    EACH_LANE (lane, f) {
         hr_session *session = lane->step.session;
         if (!lane->draft.by_model || batch.rows == HR_HEAD_ROWS) continue;
         uint32_t row = batch.rows++, position = session->state.length + lane->draft.count;
@@ -132,7 +132,8 @@ static void begin_draft(outlook *o, hr_lane *lane) {
     const hr_session *session = lane->step.session;
     const hr_forecast *forecast = &o->drafting->forecast;
     hr_draft *draft = &lane->draft;
-    draft->most = (uint32_t)HR_MIN(o->drafting->most, session->model->plan.context - session->length);
+    draft->most =
+        (uint32_t)HR_MIN(o->drafting->most, session->model->plan.context - session->length);
     draft->chance = 1;
     if (!lane->picking || !draft->most) return;
     if (o->drafting->mode != HR_DRAFT_MTP) look_up(session, draft);
@@ -153,7 +154,7 @@ void hr_feed_draft(hr_feed *feed) {
     hr_drafting *drafting = &feed->model->drafting;
     uint32_t rows = (uint32_t)feed->total;
     outlook o = {drafting, rows, hr_forecast_cost(&drafting->forecast, rows)};
-    EACH_LANE(lane, feed)
+    EACH_LANE (lane, feed)
         begin_draft(&o, lane);
     ask_model(feed, &o);
 }
@@ -161,7 +162,7 @@ void hr_feed_draft(hr_feed *feed) {
 void hr_feed_learn(hr_feed *feed, double seconds) {
     hr_drafting *drafting = &feed->model->drafting;
     uint32_t rows = (uint32_t)feed->total;
-    EACH_LANE(lane, feed) {
+    EACH_LANE (lane, feed) {
         const hr_draft *draft = &lane->draft;
         for (uint32_t i = 0; i <= lane->accepted && i < draft->guessed; i++)
             hr_forecast_outcome(&drafting->forecast, draft->grades[i],

@@ -13,7 +13,8 @@ size_t hr_cpu_hidden_bytes(const hr_cpu *cpu, uint32_t width) {
 }
 
 static float *ring_row(const hr_cpu *cpu, const hr_run *run, uint32_t position, uint32_t width) {
-    return (float *)(run->state->recurrent + cpu->hidden_offset) + position % ring_rows(cpu) * width;
+    return (float *)(run->state->recurrent + cpu->hidden_offset) +
+           position % ring_rows(cpu) * width;
 }
 
 void hr_cpu_keep_hidden(hr_pass *pass, hr_buffer rows, bool wanted_only) {
@@ -93,8 +94,8 @@ void hr_cpu_likeliest(hr_pass *pass, const hr_shortlist *op) {
     if (!hr_pass_live(pass)) return;
 
     hr_cpu_fill(job.cpu, &op->input, &operands);
-    hr_cpu_multiply(job.cpu,
-                    &(hr_multiply){.matrix = &common, .operand = job.operand, .out = job.common}, 1);
+    hr_cpu_multiply(
+        job.cpu, &(hr_multiply){.matrix = &common, .operand = job.operand, .out = job.common}, 1);
     hr_cpu_rows(job.cpu, op->other_count, common.layout.cols, score_other, &job);
     hr_cpu_rows(job.cpu, rows, common.layout.rows, choose, &job);
 }

@@ -33,7 +33,8 @@ static bool find(const hr_tokenizer *tokenizer, const char *spelling, hr_token *
 }
 
 hr_dialect hr_dialect_of(const hr_tokenizer *tokenizer, bool raw) {
-    hr_dialect dialect = {HR_NO_TOKEN, HR_NO_TOKEN, "", HR_NO_TOKEN, HR_NO_TOKEN, HR_NO_TOKEN, HR_SYNTAX_JSON, !raw};
+    hr_dialect dialect = {HR_NO_TOKEN, HR_NO_TOKEN,    "",  HR_NO_TOKEN, HR_NO_TOKEN,
+                          HR_NO_TOKEN, HR_SYNTAX_JSON, !raw};
     if (raw) return dialect;
     for (size_t i = 0; i < HR_COUNT(reasonings); i++) {
         hr_dialect found = dialect;

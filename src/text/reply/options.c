@@ -79,7 +79,8 @@ static bool keep_tools(hr_reply *reply, const hr_reply_options *options, hr_erro
     if (!parse(options->tools, "the tools", &reply->tools, err)) return false;
     if (reply->tools && !json_is_array(reply->tools))
         return hr_fail(err, HR_ERROR_ARGUMENT, "the tools must be a JSON array");
-    reply->may_call = json_array_size(reply->tools) && options->tool_use != HR_TOOLS_NONE && !options->raw;
+    reply->may_call =
+        json_array_size(reply->tools) && options->tool_use != HR_TOOLS_NONE && !options->raw;
     return true;
 }
 

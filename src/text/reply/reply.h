@@ -19,7 +19,7 @@ struct hr_reply {
     bool may_reason;      /* nothing has been said yet */
     hr_buffer characters; /* of the last token; between tokens, the start of one character */
     int utf8;             /* the state after those bytes */
-    size_t letters; /* how much of a spelled marker has come */
+    size_t letters;       /* how much of a spelled marker has come */
     hr_prose prose;
 
     hr_buffer call, out; /* the model's words, and what hr_scan_calls makes of them */

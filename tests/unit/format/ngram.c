@@ -1,4 +1,5 @@
-/* The hash gives the rows that it gives in the released model, from config.json's defaults alone. */
+/* The hash gives the rows that it gives in the released model, from config.json's defaults alone.
+ */
 #include <string.h>
 
 #include "format/contents.h"

@@ -16,7 +16,8 @@ static const hr_corpus corpus = {sizeof corpus, tokens, LENGTH, CHUNK, NULL};
 static hr_error err;
 
 static hr_model *open_model(const char *path) {
-    hr_model *model = hr_model_open(path, &(hr_model_options){sizeof(hr_model_options), .threads = 2}, &err);
+    hr_model *model =
+        hr_model_open(path, &(hr_model_options){sizeof(hr_model_options), .threads = 2}, &err);
     assert_ok(model, err);
     return model;
 }
@@ -30,8 +31,11 @@ static void a_baseline_scores_as_tokens_fed_by_hand(void **state) {
         hr_session_rewind(ours, i % CHUNK);
         hr_session_rewind(theirs, i % CHUNK);
         hr_token next = i + 1 < LENGTH && (i + 1) % CHUNK ? tokens[i + 1] : HR_NO_TOKEN;
-        assert_ok(hr_session_feed(ours, tokens + i, 1, &err) && hr_session_feed(theirs, tokens + i, 1, &err) &&
-                      hr_tally_add(tally, hr_session_logits(ours), hr_session_logits(theirs), next, &err), err);
+        assert_ok(
+            hr_session_feed(ours, tokens + i, 1, &err) &&
+                hr_session_feed(theirs, tokens + i, 1, &err) &&
+                hr_tally_add(tally, hr_session_logits(ours), hr_session_logits(theirs), next, &err),
+            err);
     }
     hr_scores expected = HR_INIT(hr_scores), found = expected;
     hr_tally_get(tally, &expected);
@@ -80,7 +84,8 @@ static void a_watch_sees_every_token_and_can_cancel(void **state) {
     assert_int_equal(err.status, HR_ERROR_CANCELLED);
     assert_ok(hr_session_feed(watched, tokens, LENGTH, &err), err);
     assert_int_equal(-left, 4 * LENGTH);
-    assert_memory_equal(hr_session_logits(watched), hr_session_logits(plain), VOCABULARY * sizeof(float));
+    assert_memory_equal(hr_session_logits(watched), hr_session_logits(plain),
+                        VOCABULARY * sizeof(float));
     hr_watch_stop(watch);
     hr_session_destroy(watched);
     hr_session_destroy(plain);
@@ -97,7 +102,8 @@ static void pruning_cancelled_at_any_stage_leaves_no_file(void **state) {
     hr_stage stages[] = {HR_STAGE_LOAD, HR_STAGE_CORPUS, HR_STAGE_WRITE, HR_STAGE_FIT};
     hr_prune_options options = {sizeof options, &corpus, .keep = 4, .heal = true};
     for (size_t i = 0; i < sizeof stages / sizeof *stages; i++) {
-        hr_model_options engine = {sizeof engine, .threads = 2, .progress = cancel_at, .progress_user = &stages[i]};
+        hr_model_options engine = {sizeof engine, .threads = 2, .progress = cancel_at,
+                                   .progress_user = &stages[i]};
         assert_false(hr_prune(MOE, "cancelled.gguf", &engine, &options, &err));
         assert_int_equal(err.status, HR_ERROR_CANCELLED);
         assert_int_equal(access("cancelled.gguf", F_OK), -1);

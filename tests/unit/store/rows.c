@@ -25,8 +25,8 @@ static int write_table(void **state) {
     uint32_t rows = ROWS / HR_COUNT(r->shards);
     for (uint32_t id = 0; id < ROWS; id++) {
         uint64_t offset = START + sizeof *r->out * (ROWS - rows - id / rows * rows);
-        r->shards[id / rows] =
-            (hr_shard){{{HR_F32, HR_F32, rows, COLS}, {{0, offset}}, HR_FIX_NONE}, id / rows * rows};
+        r->shards[id / rows] = (hr_shard){
+            {{HR_F32, HR_F32, rows, COLS}, {{0, offset}}, HR_FIX_NONE}, id / rows * rows};
         for (uint32_t i = 0; i < COLS; i++)
             r->out[0][i] = (float)(id * COLS + i);
         off_t at = (off_t)(offset + id % rows * sizeof *r->out);
