@@ -61,6 +61,7 @@ typedef enum hr_stage {
     HR_STAGE_WRITE,  /* counts bytes of a file being made */
     HR_STAGE_CORPUS, /* counts tokens of a corpus, at each reading of it */
     HR_STAGE_FIT,    /* counts layers that healing has fitted */
+    HR_STAGE_TOWER,  /* counts layers, for each picture and each window of sound */
 } hr_stage;
 
 /* Called often during long work, last with done == total. Return false to cancel the work. */

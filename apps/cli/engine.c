@@ -24,9 +24,10 @@ static bool show_progress(void *user, hr_stage stage, uint64_t done, uint64_t to
         [HR_STAGE_WRITE] = {"writing", HR_UNIT_BYTES},
         [HR_STAGE_CORPUS] = {"reading the text", HR_UNIT_TOKENS},
         [HR_STAGE_FIT] = {"healing", HR_UNIT_LAYERS},
+        [HR_STAGE_TOWER] = {"encoding media", HR_UNIT_LAYERS},
     };
     hr_engine *engine = user;
-    if (engine && engine->prompt_total) {
+    if (engine && engine->prompt_total && stage != HR_STAGE_TOWER) {
         done += engine->prompt_done;
         total = engine->prompt_total;
     }

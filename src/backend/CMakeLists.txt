@@ -2,6 +2,7 @@ hr_room(backend
   SOURCES pass.c tap.c state.c cpu/attention.c cpu/cpu.c cpu/delta.c cpu/draft.c cpu/experts.c cpu/kernels.c
           cpu/product.c cpu/rowwise.c cpu/route.c cpu/scalar.c
           cpu/heads.c cpu/page.c cpu/indexer.c cpu/sparse.c cpu/streams.c
+          cpu/towers/frames.c cpu/towers/grid.c cpu/towers/linear.c cpu/towers/ops.c
   USES hr_store)
 
 # hr_kernels(NAME ISA_FOLDER SOURCES FLAGS): kernels built against the isa.h in cpu/ISA_FOLDER.
@@ -15,7 +16,7 @@ function(hr_kernels name isa sources)
 endfunction()
 
 set(simd attention.c delta.c product_float.c product_grid.c product_k.c product_mlx.c
-         product_small.c rows.c sparse.c tile.c)
+         product_small.c rows.c sparse.c strips.c tile.c)
 list(TRANSFORM simd PREPEND cpu/simd/)
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")

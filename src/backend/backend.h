@@ -30,13 +30,23 @@ typedef struct hr_run {
     uint32_t position;        /* of the first row */
     const hr_token *sequence; /* its tokens by position, up to the last row */
     uint32_t tentative;       /* its last rows, a draft: the next run may start at any of them */
+    /* NULL, or for each row how many later ones of the run it sees too, in sliding layers. */
+    const uint32_t *ahead;
 } hr_run;
+
+/* Rows of a batch that carry embeddings of their own. Their tokens still index other tables. */
+typedef struct hr_insert {
+    uint32_t first_row;
+    hr_buffer rows;
+} hr_insert;
 
 typedef struct hr_batch {
     const hr_token *tokens;
     const hr_run *runs;
     const uint32_t *wanted; /* the rows that need logits, ascending */
-    uint32_t rows, run_count, wanted_count;
+    const hr_insert *inserts;
+    uint32_t rows, run_count, wanted_count, insert_count;
+    bool two_way; /* its runs may look ahead */
 } hr_batch;
 
 typedef enum hr_phase {
@@ -50,6 +60,7 @@ typedef enum hr_phase {
     HR_PHASE_DRAFT,
     HR_PHASE_DISK,
     HR_PHASE_STREAMS,
+    HR_PHASE_TOWERS,
     HR_PHASE_OTHER,
     HR_PHASE_COUNT
 } hr_phase;
@@ -204,6 +215,7 @@ struct hr_backend {
     const char *device, *isa;
     hr_state_layout state;
     const hr_tap *tap; /* or NULL; it changes the workspace that a pass needs */
+    const struct hr_tower_ops *towers;
     void (*destroy)(hr_backend *backend);
 
     /* Zeroed device memory, inside the device's budget. Not during a pass. */

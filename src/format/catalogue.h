@@ -17,12 +17,13 @@ enum { HR_NO_LAYER = -1 };
 typedef struct hr_catalogue hr_catalogue;
 
 /* What turns a vector's stored values into those that the forward pass expects. */
-typedef enum hr_fix { HR_FIX_NONE, HR_FIX_ADD_ONE, HR_FIX_NEGATED_EXP } hr_fix;
+typedef enum hr_fix { HR_FIX_NONE, HR_FIX_ADD_ONE, HR_FIX_NEGATED_EXP, HR_FIX_SOFTPLUS } hr_fix;
 
 static inline float hr_fixed(float value, hr_fix fix) {
     switch (fix) {
     case HR_FIX_ADD_ONE: return 1 + value;
     case HR_FIX_NEGATED_EXP: return -expf(value);
+    case HR_FIX_SOFTPLUS: return fmaxf(value, 0) + log1pf(expf(-fabsf(value)));
     default: return value;
     }
 }

@@ -1,5 +1,8 @@
 #include "format/source.h"
 
+#include <dirent.h>
+#include <limits.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
@@ -125,6 +128,33 @@ hr_output *hr_source_output(const hr_source *source, const char *path, bool repl
     if (ok) return output;
     hr_output_close(output);
     return NULL;
+}
+
+static bool look_in(const char *folder, int (*filter)(const struct dirent *entry),
+                    bool (*take)(void *user, const char *path), void *user) {
+    char path[PATH_MAX + NAME_MAX + 2];
+    struct dirent **entries = NULL;
+    int count = scandir(*folder ? folder : ".", &entries, filter, alphasort);
+    bool taken = false;
+    for (int i = 0; i < count; i++) {
+        snprintf(path, sizeof path, "%s%s", folder, entries[i]->d_name);
+        taken = taken || take(user, path);
+        free(entries[i]);
+    }
+    free(entries);
+    return taken;
+}
+
+bool hr_look_beside(const hr_source *source, int (*filter)(const struct dirent *entry),
+                    bool (*take)(void *user, const char *path), void *user) {
+    const char *first = source->files->path, *slash = strrchr(first, '/');
+    int length = slash ? (int)(slash + 1 - first) : 0;
+    char folder[PATH_MAX];
+    snprintf(folder, sizeof folder, "%.*s", length, first);
+    if (look_in(folder, filter, take, user)) return true;
+    hr_shard_name shard;
+    snprintf(folder, sizeof folder, "%.*s../", length, first);
+    return hr_parse_shard_name(first, &shard) && look_in(folder, filter, take, user);
 }
 
 bool hr_source_text(const hr_source *source, const char *name, char **text, size_t *length,

@@ -52,6 +52,13 @@ const char *hr_source_pack(const hr_source *source); /* its path, or NULL */
 /* An output that will replace none of the source's files. */
 hr_output *hr_source_output(const hr_source *source, const char *path, bool replace, hr_error *err);
 
+/* Offers the files beside the source's first that `filter` passes, in the order of their names,
+ * until one is taken. False if none is. Shards often have a folder to themselves, so for a split
+ * model those of the folder above follow. */
+struct dirent;
+bool hr_look_beside(const hr_source *source, int (*filter)(const struct dirent *entry),
+                    bool (*take)(void *user, const char *path), void *user);
+
 /* A file in the model's folder, less any byte order mark. If there is no such file, or the model
  * is a GGUF, these succeed and give NULL. Release the results with free and json_decref. */
 bool hr_source_text(const hr_source *source, const char *name, char **text, size_t *length,

@@ -78,6 +78,11 @@ static hr_buffer embed(const hr_network *network, hr_pass *pass) {
     hr_buffer x = hr_pass_buffer(pass, pass->batch.rows, network->geometry->width);
     hr_pass_enter(pass, HR_PHASE_EMBED);
     pass->backend->embed(pass, network->embedding, network->geometry->embedding_scale, x);
+    for (uint32_t i = 0; i < pass->batch.insert_count; i++) {
+        const hr_insert *insert = &pass->batch.inserts[i];
+        pass->backend->columns(pass, hr_buffer_rows(x, insert->first_row, insert->rows.rows), 0,
+                               insert->rows, 0, x.width);
+    }
     return x;
 }
 

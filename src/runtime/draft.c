@@ -61,6 +61,7 @@ static void look_up(const hr_session *session, hr_draft *draft) {
     for (uint32_t i = 0; i < draft->guessed; i++) {
         draft->tokens[i] = session->tokens[from + i % (session->length - from)];
         draft->grades[i] = hr_grade_of_match(match + i);
+        if (hr_is_soft(draft->tokens[i])) draft->guessed = i;
     }
 }
 
@@ -87,7 +88,7 @@ static double fill_draft_batch(hr_feed *f, const outlook *o) {
         if (!lane->draft.by_model || batch.rows == HR_HEAD_ROWS) continue;
         uint32_t row = batch.rows++, position = session->state.length + lane->draft.count;
         f->owners[row] = lane;
-        f->runs[row] = (hr_run){&session->state, row, 1, position, session->tokens, 0};
+        f->runs[row] = (hr_run){&session->state, row, 1, position, session->tokens, 0, NULL};
         f->tokens[row] = session->tokens[position];
         f->wanted[row] = row;
         gain += hr_forecast_gain(&o->drafting->forecast, lane->draft.chance, price(o));
@@ -146,7 +147,7 @@ static void begin_draft(outlook *o, hr_lane *lane) {
         draft->rival_grade = draft->grades[0];
         draft->guessed = 0;
     }
-    while (draft->guessed && verify_next(o, lane)) {
+    while (draft->count < draft->guessed && verify_next(o, lane)) {
     }
 }
 

@@ -1,9 +1,6 @@
 #include "runtime/drafting.h"
 
 #include <dirent.h>
-#include <limits.h>
-#include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 
 #include "runtime/model.h"
@@ -26,22 +23,12 @@ static int is_mtp_file(const struct dirent *entry) {
 }
 
 /* Nobody asked for these files, so one that is unsound or for another model is passed over. */
-static void look_beside(hr_model *model) {
-    char folder[PATH_MAX], path[PATH_MAX + NAME_MAX + 2];
-    snprintf(folder, sizeof folder, "%s", hr_source_file(model->source, 0, NULL));
-    char *slash = strrchr(folder, '/');
-    *(slash ? slash + 1 : folder) = '\0';
-    struct dirent **entries = NULL;
-    int count = scandir(slash ? folder : ".", &entries, is_mtp_file, alphasort);
+static bool try_file(void *user, const char *path) {
+    hr_model *model = user;
     hr_drafting *drafting = &model->drafting;
-    for (int i = 0; i < count; i++) {
-        snprintf(path, sizeof path, "%s%s", folder, entries[i]->d_name);
-        if (!drafting->catalogue &&
-            !(open_file(drafting, path, NULL) && hr_mtp_fits(&model->network, drafting->catalogue)))
-            hr_drafting_close(drafting);
-        free(entries[i]);
-    }
-    free(entries);
+    if (!open_file(drafting, path, NULL) || !hr_mtp_fits(&model->network, drafting->catalogue))
+        hr_drafting_close(drafting);
+    return drafting->catalogue;
 }
 
 bool hr_drafting_open(hr_model *model, const char *path, hr_error *err) {
@@ -50,7 +37,8 @@ bool hr_drafting_open(hr_model *model, const char *path, hr_error *err) {
         return !path || hr_fail(err, HR_ERROR_ARGUMENT, "--draft-model needs --draft auto or mtp");
     if (path && !open_file(drafting, path, err)) return false;
     bool has_own = hr_mtp_fits(&model->network, model->catalogue);
-    if (!path && !has_own && model->network.family->mtp) look_beside(model);
+    if (!path && !has_own && model->network.family->mtp)
+        hr_look_beside(model->source, is_mtp_file, try_file, model);
     if (!has_own && !drafting->catalogue && drafting->mode == HR_DRAFT_AUTO) return true;
 
     hr_builder b = {.catalogue = drafting->catalogue ? drafting->catalogue : model->catalogue,

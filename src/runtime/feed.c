@@ -5,8 +5,8 @@
 
 /* ---- Batches ------------------------------------------------------------------------------- */
 
-static size_t behind(const hr_session *session) {
-    return session->length - session->state.length;
+static size_t behind(const hr_lane *lane) {
+    return lane->end - HR_MIN(lane->step.session->state.length, lane->end);
 }
 
 static bool wants_logits(const hr_feed *f, const hr_lane *lane, size_t position) {
@@ -17,10 +17,12 @@ static bool wants_logits(const hr_feed *f, const hr_lane *lane, size_t position)
 
 /* A draft goes with the last token before it, as far as the batch has room. */
 static void fill_batch(hr_feed *f, uint32_t capacity) {
-    hr_batch batch = {.tokens = f->tokens, .runs = f->runs, .wanted = f->wanted};
+    hr_batch batch = {
+        .tokens = f->tokens, .runs = f->runs, .wanted = f->wanted, .inserts = f->inserts};
     EACH_LANE (lane, f) {
         hr_session *session = lane->step.session;
-        uint32_t firm = (uint32_t)HR_MIN(behind(session), capacity - batch.rows);
+        uint32_t firm =
+            hr_feed_whole_rows(f, lane, (uint32_t)HR_MIN(behind(lane), capacity - batch.rows));
         if (!firm) continue;
         lane->draft.count = HR_MIN(lane->draft.count, capacity - batch.rows - firm);
         hr_run run = {.state = &session->state,
@@ -29,13 +31,14 @@ static void fill_batch(hr_feed *f, uint32_t capacity) {
                       .position = session->state.length,
                       .sequence = session->tokens,
                       .tentative = lane->draft.count};
-        f->owners[batch.run_count] = lane;
-        f->runs[batch.run_count++] = run;
         for (uint32_t at = run.position; at < run.position + run.rows; at++, batch.rows++) {
             f->tokens[batch.rows] = session->tokens[at];
             if (f->model->backend->tap || wants_logits(f, lane, at))
                 f->wanted[batch.wanted_count++] = batch.rows;
         }
+        hr_feed_insert(f, lane, &run, &batch);
+        f->owners[batch.run_count] = lane;
+        f->runs[batch.run_count++] = run;
     }
     f->pass.batch = batch;
 }
@@ -131,6 +134,9 @@ static bool run_batches(hr_feed *f, uint32_t capacity, bool drafts, hr_error *er
                   .user = f};
     if ((f->tokens = hr_alloc(capacity, sizeof *f->tokens, &pass->error)) &&
         (f->wanted = hr_alloc(capacity, sizeof *f->wanted, &pass->error)) &&
+        (!f->passages ||
+         ((f->ahead = hr_alloc(capacity, sizeof *f->ahead, &pass->error)) &&
+          (f->inserts = hr_alloc(f->passages, sizeof *f->inserts, &pass->error)))) &&
         (f->runs = hr_alloc(f->lane_count, sizeof *f->runs, &pass->error)) &&
         (f->owners = hr_alloc(f->lane_count, sizeof(hr_lane *), &pass->error))) {
         if (drafts) hr_feed_draft(f);
@@ -144,6 +150,8 @@ static bool run_batches(hr_feed *f, uint32_t capacity, bool drafts, hr_error *er
     hr_pass_enter(pass, HR_PHASE_OTHER);
     free(f->tokens);
     free(f->wanted);
+    free(f->ahead);
+    free(f->inserts);
     free(f->runs);
     free(f->owners);
     if (!hr_pass_live(pass) && err) *err = pass->error;
@@ -154,7 +162,7 @@ static bool run_batches(hr_feed *f, uint32_t capacity, bool drafts, hr_error *er
 static bool may_draft(const hr_feed *f) {
     bool picks = false;
     EACH_LANE (lane, f) {
-        if (behind(lane->step.session) != 1) return false;
+        if (behind(lane) != 1 || lane->passages.count) return false;
         picks |= lane->picking;
     }
     return picks && f->model->drafting.most;
@@ -172,16 +180,16 @@ static bool reserve_pages(const hr_feed *f, size_t extra, hr_error *err) {
  * first, and the batch makes do with what they leave. */
 static bool catch_up(hr_feed *f, hr_error *err) {
     hr_model *model = f->model;
-    model->stopwatch.since = hr_now();
-    model->stopwatch.phase = HR_PHASE_OTHER;
     EACH_LANE (lane, f)
-        f->total += behind(lane->step.session);
+        f->total += behind(lane);
     if (!f->total) return true;
     bool drafts = may_draft(f) && reserve_pages(f, model->drafting.most, NULL);
     size_t step_rows = f->lane_count * (1 + model->drafting.most);
     size_t rows = drafts ? step_rows : f->total;
     uint32_t capacity = (uint32_t)hr_div_up(rows, hr_div_up(rows, model->plan.batch));
-    bool ok = reserve_pages(f, 0, err) && hr_workspace_reserve(model, &capacity, err) &&
+    capacity = HR_MAX(capacity, f->least_rows);
+    bool ok = reserve_pages(f, 0, err) &&
+              hr_workspace_reserve(model, &capacity, f->least_rows, err) &&
               run_batches(f, capacity, drafts && capacity > f->lane_count, err);
     hr_workspace_trim(model, (uint32_t)HR_MAX(HR_LEAST_BATCH, step_rows));
     return ok;
@@ -212,7 +220,10 @@ static bool run_feed(hr_feed *f, hr_error *err) {
         return false;
     }
     f->model->busy = true;
-    bool ok = catch_up(f, err);
+    f->model->stopwatch.since = hr_now();
+    f->model->stopwatch.phase = HR_PHASE_OTHER;
+    bool ok = hr_feed_open_media(f, err) && catch_up(f, err);
+    hr_feed_close_media(f);
     f->model->busy = false;
     EACH_LANE (lane, f)
         if (!ok) hr_session_cut(lane->step.session, lane->length_before);

@@ -191,6 +191,7 @@ static bool open_model(hr_model *model, const char *path, const hr_model_options
         !hr_drafting_open(model, o->draft_model, err) || !open_backend(model, o, err))
         return false;
     model->tokenizer = hr_tokenizer_load(model->source, &model->tokenizer_error);
+    if (!hr_towers_open(model, o->mmproj, err)) return false;
 
     measure_needs(model, o, peak_before);
     return hr_make_plan(&model->needs, o->memory ? o->memory : automatic_budget(), !o->memory,
@@ -251,6 +252,7 @@ bool hr_model_load(hr_model *model, hr_error *err) {
 
 void hr_model_close(hr_model *model) {
     if (!model) return;
+    hr_towers_close(model);
     if (model->backend) {
         hr_workspace_trim(model, 0);
         model->backend->destroy(model->backend);

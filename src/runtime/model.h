@@ -2,11 +2,11 @@
 #ifndef HR_RUNTIME_MODEL_H
 #define HR_RUNTIME_MODEL_H
 
-#include "media/media.h"
 #include "model/network.h"
 #include "runtime/drafting.h"
 #include "runtime/saved.h"
 #include "runtime/streaming.h"
+#include "runtime/towers.h"
 
 /* What the plan leaves for each thread's stack. */
 #define HR_THREAD_MARGIN (384 * HR_KIB)
@@ -43,6 +43,7 @@ struct hr_model {
     hr_stopwatch stopwatch;
     uint64_t kv_bytes;
     hr_drafting drafting;
+    hr_towers towers;
     hr_media_settings media; /* fixed once the model is open */
 };
 
@@ -53,8 +54,8 @@ bool hr_choose(const char *flag, const char *value, const char *const *names, co
 /* The workspace that a batch of so many rows needs, however many of them want logits. */
 size_t hr_workspace_bytes(const hr_model *model, uint32_t rows);
 
-/* Makes the workspace hold a batch of *rows, lowering that if the budget is short. */
-bool hr_workspace_reserve(hr_model *model, uint32_t *rows, hr_error *err);
+/* Makes the workspace hold a batch of *rows, lowering that as far as `least` if need be. */
+bool hr_workspace_reserve(hr_model *model, uint32_t *rows, uint32_t least, hr_error *err);
 
 /* Gives the workspace back to the expert cache, if it holds batches of more than `rows`. */
 void hr_workspace_trim(hr_model *model, uint32_t rows);

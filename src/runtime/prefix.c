@@ -2,7 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "runtime/session.h"
+#include "runtime/soft.h"
 #include "runtime/tree.h"
 
 #define MOST_BY_DEFAULT (8 * HR_GIB)
@@ -10,7 +10,7 @@
 enum {
     MAX_NODES = 8192, /* they are on the heap, which the plan has only a margin for */
     NEAR_TOKENS = 16, /* reading so few again is cheaper than another snapshot */
-    STOPS = 4,
+    STOPS = 5,
     RESTORE_TRIES = 4,
 };
 
@@ -297,6 +297,14 @@ bool hr_prefix_cache_resume(hr_prefix_cache *cache, hr_session *session, hr_prom
     return ok;
 }
 
+/* Another question may follow the same picture or clip. */
+static size_t media_end(const hr_prompt *p) {
+    size_t end = p->count;
+    while (end > p->cached && !hr_is_soft(p->tokens[end - 1]))
+        end--;
+    return end;
+}
+
 size_t hr_prefix_cache_next(hr_prefix_cache *cache, hr_session *session, const hr_prompt *prompt) {
     hr_prompt p = HR_INIT(hr_prompt);
     hr_copy_sized(&p, prompt);
@@ -305,7 +313,8 @@ size_t hr_prefix_cache_next(hr_prefix_cache *cache, hr_session *session, const h
     if (!is_recurrent(cache) || !is_usable(cache, session, NULL)) return end - at;
     /* The same prompt may come again, and its last token must be left to feed. */
     bool near = p.stable_end && p.stable_end < end && end - p.stable_end <= NEAR_TOKENS;
-    const size_t stops[STOPS] = {p.system_end, p.fork, p.stable_end, near ? 0 : end - 1};
+    const size_t stops[STOPS] = {p.system_end, p.fork, p.stable_end, media_end(&p),
+                                 near ? 0 : end - 1};
     for (size_t i = 0; i < STOPS; i++) {
         if (stops[i] == at && at > p.cached) remember(cache, session, at < p.system_end, NULL);
         if (stops[i] > at) end = HR_MIN(end, stops[i]);

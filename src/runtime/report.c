@@ -75,6 +75,9 @@ void hr_model_get_info(const hr_model *model, hr_model_info *info) {
         .threads = model->threads,
         .automatic_budget = plan->automatic,
         .resident = plan->resident,
+        .sees = hr_towers_have(&model->towers, HR_VISION, NULL),
+        .hears = hr_towers_have(&model->towers, HR_AUDIO, NULL),
+        .tower_bytes = hr_towers_file_bytes(&model->towers),
     };
     all.token_bytes = all.dense_bytes + all.token_expert_bytes;
     *(plan->holds_tables ? &all.dense_bytes : &all.table_bytes) +=
@@ -108,6 +111,7 @@ void hr_model_get_stats(const hr_model *model, hr_stats *stats) {
                     .expert_misses = counts.misses,
                     .expert_guesses = counts.guesses,
                     .good_guesses = counts.good_guesses,
+                    .media_encoded = model->towers.encoded,
                     .kv_bytes = model->kv_bytes,
                     .drafted = model->drafting.drafted,
                     .accepted = model->drafting.accepted,
@@ -122,7 +126,7 @@ const char *hr_model_phase(const hr_model *model, size_t index, double *seconds)
         [HR_PHASE_ROUTE] = "routing",       [HR_PHASE_EXPERTS] = "experts",
         [HR_PHASE_HEAD] = "head",           [HR_PHASE_DRAFT] = "drafter",
         [HR_PHASE_DISK] = "disk",           [HR_PHASE_STREAMS] = "hyper_connections",
-        [HR_PHASE_OTHER] = "other",
+        [HR_PHASE_TOWERS] = "towers",       [HR_PHASE_OTHER] = "other",
     };
     if (index >= HR_PHASE_COUNT) return NULL;
     if (seconds) *seconds = model->stopwatch.seconds[index];

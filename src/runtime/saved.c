@@ -65,6 +65,7 @@ bool hr_model_identify(hr_model *model, const hr_model_options *o, hr_error *err
     for (size_t i = 0; i < HR_COUNT(texts); i++)
         *key = with_text(*key, texts[i]);
     return with_source(key, model->source, err) &&
+           (!model->towers.source || with_source(key, model->towers.source, err)) &&
            (!model->drafting.source || with_source(key, model->drafting.source, err));
 }
 
@@ -196,7 +197,7 @@ static bool read_rest(stream *s, const hr_model *model, const header *h,
     if (h->count != segment->count || !hr_key_equal(h->parent, segment->parent)) return damaged(s);
     if (!move(s, segment->tokens, segment->count * sizeof(hr_token))) return false;
     for (size_t i = 0; i < segment->count; i++)
-        if ((uint32_t)segment->tokens[i] >= model->geometry->vocabulary) return damaged(s);
+        if (!hr_model_knows(model, segment->tokens[i])) return damaged(s);
     return (!segment->pages && !segment->recurrent) || move_state(s, segment);
 }
 

@@ -3,6 +3,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "runtime/soft.h"
+
 static size_t logits_bytes(const hr_model *model) {
     return model->geometry->vocabulary * sizeof(float);
 }
@@ -18,6 +20,11 @@ bool hr_model_is_idle(const hr_model *model, hr_error *err) {
            hr_fail(err, HR_ERROR_ARGUMENT, "a model cannot be used from inside its own callback");
 }
 
+bool hr_model_knows(const hr_model *model, hr_token token) {
+    return hr_is_soft(token) ? model->media.patch || model->media.mel_bins
+                             : (uint32_t)token < model->geometry->vocabulary;
+}
+
 hr_session *hr_session_create(hr_model *model, hr_error *err) {
     if (!hr_model_is_idle(model, err) || !hr_model_load(model, err)) return NULL;
     hr_session *session = hr_alloc(1, sizeof *session, err);
@@ -31,8 +38,16 @@ hr_session *hr_session_create(hr_model *model, hr_error *err) {
     return NULL;
 }
 
+void hr_session_detach(hr_session *session) {
+    while (session->item_count)
+        hr_media_close(session->items[--session->item_count]);
+    free(session->items);
+    session->items = NULL;
+}
+
 void hr_session_destroy(hr_session *session) {
     if (!session) return;
+    hr_session_detach(session);
     count_pages(session, 0);
     hr_state_free(&session->state);
     hr_store_repay(&session->model->store, session->logits, logits_bytes(session->model));
@@ -83,12 +98,11 @@ bool hr_session_append(hr_session *session, const hr_token *tokens, size_t count
     const hr_model *model = session->model;
     if (count > model->plan.context - session->length)
         return refuse_length(model, session->length + count, err);
-    uint32_t vocabulary = model->geometry->vocabulary;
     for (size_t i = 0; i < count; i++)
-        if ((uint32_t)tokens[i] >= vocabulary)
+        if (!hr_model_knows(model, tokens[i]))
             return hr_fail(err, HR_ERROR_ARGUMENT,
                            "token id %d is outside the model's vocabulary of %u", tokens[i],
-                           vocabulary);
+                           model->geometry->vocabulary);
     if (!hr_grow(&session->tokens, &session->capacity, session->length + count + HR_MAX_DRAFT,
                  sizeof *tokens, err))
         return false;

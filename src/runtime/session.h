@@ -14,13 +14,20 @@ struct hr_session {
     float *logits;
     bool has_logits;
     size_t pages_counted; /* in the model's kv_bytes */
+    hr_media **items;     /* that its soft tokens may stand for */
+    size_t item_count;
 };
 
 /* Fails inside one of the model's own callbacks. */
 bool hr_model_is_idle(const hr_model *model, hr_error *err);
 
+/* Whether a session of the model may hold this id. */
+bool hr_model_knows(const hr_model *model, hr_token token);
+
 /* Adds to the token list alone, with room for a draft after it. */
 bool hr_session_append(hr_session *session, const hr_token *tokens, size_t count, hr_error *err);
+
+void hr_session_detach(hr_session *session);
 
 /* Cuts the token list and the state back, and mends a torn state. */
 void hr_session_cut(hr_session *session, size_t length);

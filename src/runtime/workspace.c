@@ -6,6 +6,7 @@ enum { MODEST_BATCH = 128 };
 
 size_t hr_workspace_bytes(const hr_model *model, uint32_t rows) {
     hr_pass dry = {.backend = model->backend, .batch = {.rows = rows, .wanted_count = rows}};
+    dry.batch.two_way = model->towers.rules.two_way;
     hr_buffer hidden = hr_network_trunk(&model->network, &dry);
     hr_network_head(&model->network, &dry, hr_buffer_rows(hidden, 0, HR_MIN(rows, HR_HEAD_ROWS)));
     dry.used = 0;
@@ -21,19 +22,20 @@ void hr_workspace_trim(hr_model *model, uint32_t rows) {
     model->workspace_bytes = model->workspace_rows = 0;
 }
 
-bool hr_workspace_reserve(hr_model *model, uint32_t *rows, hr_error *err) {
+bool hr_workspace_reserve(hr_model *model, uint32_t *rows, uint32_t least, hr_error *err) {
     if (*rows <= model->workspace_rows) return true;
     hr_workspace_trim(model, 0);
-    for (;; *rows /= 2) {
+    for (;; *rows = HR_MAX(*rows / 2, least)) {
         size_t bytes = hr_workspace_bytes(model, *rows);
-        model->store.modest = *rows > MODEST_BATCH;
-        model->workspace = model->backend->acquire(model->backend, bytes, *rows > 1 ? NULL : err);
+        model->store.modest = *rows > HR_MAX(MODEST_BATCH, least);
+        model->workspace =
+            model->backend->acquire(model->backend, bytes, *rows > least ? NULL : err);
         model->store.modest = false;
         if (model->workspace) {
             model->workspace_bytes = bytes;
             model->workspace_rows = *rows;
             return true;
         }
-        if (*rows == 1) return false;
+        if (*rows == least) return false;
     }
 }

@@ -59,17 +59,31 @@ static void set_lent(hr_store *store, size_t bytes) {
     hr_cache_resize(store->cache, store->pool - bytes);
 }
 
+void hr_store_shed(hr_store *store, size_t more) {
+    size_t wanted = hr_cache_get_sizes(store->cache).full + more;
+    while (store->shed && store->lent + wanted > store->pool &&
+           store->shed(store->shed_user, false))
+        ;
+}
+
+static bool reclaim_any(hr_store *store) {
+    return (store->reclaim && store->reclaim(store->reclaim_user)) ||
+           (store->shed && store->shed(store->shed_user, true));
+}
+
+static bool make_room(hr_store *store, size_t bytes, hr_error *err) {
+    hr_store_shed(store, bytes);
+    while (bytes > hr_store_lendable(store) && !store->modest && reclaim_any(store))
+        ;
+    return bytes <= hr_store_lendable(store) ||
+           hr_fail(err, HR_ERROR_MEMORY,
+                   "the memory budget has no room for another %s; raise --mem or end a session",
+                   hr_size(bytes).text);
+}
+
 void *hr_store_borrow(hr_store *store, size_t bytes, hr_error *err) {
     bytes = hr_loan_bytes(bytes);
-    while (bytes > hr_store_lendable(store) && store->reclaim && !store->modest &&
-           store->reclaim(store->reclaim_user))
-        ;
-    if (bytes > hr_store_lendable(store)) {
-        hr_set_error(err, HR_ERROR_MEMORY,
-                     "the memory budget has no room for another %s; raise --mem or end a session",
-                     hr_size(bytes).text);
-        return NULL;
-    }
+    if (!make_room(store, bytes, err)) return NULL;
     void *memory = hr_pages_map(bytes, err);
     if (memory) set_lent(store, store->lent + bytes);
     return memory;
@@ -79,4 +93,18 @@ void hr_store_repay(hr_store *store, void *memory, size_t bytes) {
     if (!memory) return;
     hr_pages_unmap(memory, bytes);
     set_lent(store, store->lent - hr_loan_bytes(bytes));
+}
+
+bool hr_store_borrow_weights(hr_store *store, hr_weights *weights, hr_error *err) {
+    size_t bytes = hr_loan_bytes(weights->bytes);
+    if (!make_room(store, bytes, err)) return false;
+    set_lent(store, store->lent + bytes);
+    if (hr_weights_load(weights, store->reader, &(hr_meter){0}, err)) return true;
+    set_lent(store, store->lent - bytes);
+    return false;
+}
+
+void hr_store_repay_weights(hr_store *store, hr_weights *weights) {
+    hr_weights_unload(weights);
+    set_lent(store, store->lent - hr_loan_bytes(weights->bytes));
 }

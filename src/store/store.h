@@ -34,6 +34,10 @@ typedef struct hr_store {
     bool (*reclaim)(void *user);
     void *reclaim_user;
     bool modest; /* the present loan would rather fail than reclaim */
+
+    /* Likewise, for loans that are not worth an expert's place; if `urgent`, for dearer ones. */
+    bool (*shed)(void *user, bool urgent);
+    void *shed_user;
 } hr_store;
 
 /* Opens the files and finds the experts. Close the store even if this fails. */
@@ -58,5 +62,12 @@ size_t hr_loan_bytes(size_t bytes);
 /* Zeroed, sector-aligned memory at the expert cache's expense. Not during an expert request. */
 void *hr_store_borrow(hr_store *store, size_t bytes, hr_error *err);
 void hr_store_repay(hr_store *store, void *memory, size_t bytes);
+
+/* Loads weights on the same terms, and unloads them. */
+bool hr_store_borrow_weights(hr_store *store, hr_weights *weights, hr_error *err);
+void hr_store_repay_weights(hr_store *store, hr_weights *weights);
+
+/* Sheds loans until all experts would fit beside `more` bytes, or none is left to shed. */
+void hr_store_shed(hr_store *store, size_t more);
 
 #endif

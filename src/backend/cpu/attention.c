@@ -9,6 +9,8 @@
  *
  * A sliding layer reuses a ring of a few pages, which lies in the recurrent state. A page of it can
  * hold the newest positions in front and the oldest behind; each query is told which part is its.
+ * Rows that look ahead need more than a ring holds at once, so their run works on a copy that is
+ * unrolled.
  */
 #include <string.h>
 
@@ -30,6 +32,7 @@ typedef struct run_job {
     uint32_t queries; /* for each KV head */
     uint32_t blocks;  /* likewise */
     size_t partial_bytes;
+    uint8_t *unrolled; /* if not NULL, stands for the ring, from the first row's oldest page on */
 
     /* Only for a short run: totals are [KV head][query], and partials that for each page. */
     uint8_t *totals, *partials;
@@ -48,8 +51,26 @@ uint32_t hr_cpu_ring_pages(const hr_geometry *g, uint32_t layer) {
     return (uint32_t)hr_div_up(g->sliding.window + HR_RING_SLACK, HR_PAGE);
 }
 
+static uint32_t sees_behind(const run_job *job, uint32_t query) {
+    return job->run->position + query / job->group + !job->op->drafts;
+}
+
+static uint32_t sees(const run_job *job, uint32_t query) {
+    return sees_behind(job, query) + (job->run->ahead ? job->run->ahead[query / job->group] : 0);
+}
+
+/* The positions that have left a query's window. */
+static uint32_t expired(const run_job *job, uint32_t query) {
+    uint32_t window = job->op->shape->window;
+    return window ? HR_MAX(sees_behind(job, query), window) - window : 0;
+}
+
 static uint8_t *keys_at(const run_job *job, size_t page, size_t kv_head) {
     const hr_state *state = job->run->state;
+    if (job->unrolled)
+        return job->unrolled +
+               ((page - expired(job, 0) / HR_PAGE) * job->op->shape->kv_heads + kv_head) *
+                   hr_head_bytes(job->cpu, job->op->shape->head_size);
     size_t ring = job->cpu->ring_pages[job->op->layer];
     uint8_t *start =
         ring ? state->recurrent + page % ring * hr_cpu_page_bytes(job->cpu, job->op->shape)
@@ -91,17 +112,12 @@ static void append_strip(const void *argument, uint32_t strip) {
         append_row(job, row);
 }
 
+static void append_run(const run_job *job) {
+    size_t strips = hr_div_up(job->run->position % HR_STRIP + job->run->rows, HR_STRIP);
+    hr_pool_run(job->cpu->pool, (uint32_t)strips, append_strip, job);
+}
+
 /* ---- Attending ----------------------------------------------------------------------------- */
-
-static uint32_t sees(const run_job *job, uint32_t query) {
-    return job->run->position + query / job->group + !job->op->drafts;
-}
-
-/* The positions that have left a query's window. */
-static uint32_t expired(const run_job *job, uint32_t query) {
-    uint32_t window = job->op->shape->window;
-    return window ? HR_MAX(sees(job, query), window) - window : 0;
-}
 
 static hr_partial *partial_at(const run_job *job, uint8_t *partials, size_t index) {
     return (hr_partial *)(partials + index * job->partial_bytes);
@@ -184,8 +200,6 @@ static void fold_pages(const void *argument, uint32_t index) {
 static void attend_run(run_job *job, uint8_t *scratch) {
     const hr_attention_shape *shape = job->op->shape;
     hr_pool *pool = job->cpu->pool;
-    uint32_t strips = (uint32_t)hr_div_up(job->run->position % HR_STRIP + job->run->rows, HR_STRIP);
-    hr_pool_run(pool, strips, append_strip, job);
     if (job->op->only_appends) return;
 
     uint32_t per_page = shape->kv_heads * job->queries;
@@ -204,21 +218,46 @@ static void attend_run(run_job *job, uint8_t *scratch) {
     }
 }
 
+static run_job job_for(const hr_cpu *cpu, const hr_attention *op, const hr_run *run) {
+    run_job job = {.cpu = cpu,
+                   .op = op,
+                   .run = run,
+                   .group = op->shape->heads / op->shape->kv_heads,
+                   .partial_bytes = hr_partial_bytes(op->shape->head_size)};
+    job.queries = run->rows * job.group;
+    job.blocks = (uint32_t)hr_div_up(job.queries, HR_PAGE_QUERIES);
+    return job;
+}
+
 /* A ring takes a long run in pieces, so that no row overwrites what the first of its piece sees. */
 static void attend_pieces(const hr_cpu *cpu, const hr_attention *op, hr_run run, uint8_t *scratch) {
     uint32_t ring = cpu->ring_pages[op->layer], end = run.position + run.rows;
     uint32_t most = ring ? ring * HR_PAGE - op->shape->window : run.rows;
     for (; run.position < end; run.position += run.rows, run.first_row += run.rows) {
         run.rows = HR_MIN(end - run.position, most);
-        run_job job = {.cpu = cpu,
-                       .op = op,
-                       .run = &run,
-                       .group = op->shape->heads / op->shape->kv_heads,
-                       .partial_bytes = hr_partial_bytes(op->shape->head_size)};
-        job.queries = run.rows * job.group;
-        job.blocks = (uint32_t)hr_div_up(job.queries, HR_PAGE_QUERIES);
+        run_job job = job_for(cpu, op, &run);
+        append_run(&job);
         attend_run(&job, scratch);
     }
+}
+
+/* Each page is copied once the ring has all of it, and before a later one takes its place. */
+static void attend_unrolled(const hr_cpu *cpu, const hr_attention *op, hr_run run, uint8_t *scratch,
+                            uint8_t *unrolled) {
+    run_job whole = job_for(cpu, op, &run);
+    whole.unrolled = unrolled;
+    uint32_t end = run.position + run.rows;
+    for (uint32_t page = expired(&whole, 0) / HR_PAGE; page * HR_PAGE < end; page++) {
+        hr_run piece = run;
+        piece.position = HR_MAX(run.position, page * HR_PAGE);
+        piece.first_row += piece.position - run.position;
+        piece.rows = HR_MAX(HR_MIN(end, (page + 1) * HR_PAGE), piece.position) - piece.position;
+        run_job in_ring = job_for(cpu, op, &piece);
+        if (piece.rows) append_run(&in_ring);
+        memcpy(keys_at(&whole, page, 0), keys_at(&in_ring, page, 0),
+               hr_cpu_page_bytes(cpu, op->shape));
+    }
+    attend_run(&whole, scratch);
 }
 
 /* The wanted rows from the first-th on, as far as they continue one another. */
@@ -232,6 +271,7 @@ static hr_run wanted_run(const hr_batch *batch, uint32_t first) {
         rows++;
     hr_run run = *whole;
     run.position += row - whole->first_row;
+    if (run.ahead) run.ahead += row - whole->first_row;
     run.first_row = first;
     run.rows = rows;
     return run;
@@ -240,14 +280,21 @@ static hr_run wanted_run(const hr_batch *batch, uint32_t first) {
 void hr_cpu_attend(hr_pass *pass, const hr_attention *op) {
     size_t mark = pass->used, partial_bytes = hr_partial_bytes(op->shape->head_size);
     uint8_t *scratch = hr_pass_take(pass, SPREAD_PARTIALS * partial_bytes, 64);
+    const hr_cpu *cpu = hr_cpu_of(pass);
+    uint32_t ring = cpu->ring_pages[op->layer];
+    size_t pages = ring && pass->batch.two_way ? ring + op->q.rows / HR_PAGE + 2 : 0;
+    uint8_t *unrolled = hr_pass_take(pass, pages * hr_cpu_page_bytes(cpu, op->shape), 64);
     pass->used = mark;
     for (uint32_t i = 0, row = 0; hr_pass_live(pass) && row < op->q.rows; i++) {
         hr_run run = op->borrows ? wanted_run(&pass->batch, row) : pass->batch.runs[i];
+        if (!op->shape->window) run.ahead = NULL;
         if (op->drafts) run.position = run.state->length;
         if (op->drafts && !run.position) /* it sees nothing */
             memset(hr_row(op->out, row), 0, op->out.width * sizeof(float));
+        else if (ring && run.ahead)
+            attend_unrolled(cpu, op, run, scratch, unrolled);
         else
-            attend_pieces(hr_cpu_of(pass), op, run, scratch);
+            attend_pieces(cpu, op, run, scratch);
         row += run.rows;
     }
 }

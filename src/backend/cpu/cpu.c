@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "backend/cpu/page.h"
+#include "backend/cpu/towers/ops.h"
 
 /* A fork and join costs about as much as one thread takes for this many floats of simple work. */
 enum { TASK_FLOATS = 4096 };
@@ -161,6 +162,7 @@ hr_backend *hr_cpu_backend(const hr_geometry *geometry, hr_store *store,
     cpu->halves = options->kv.keys != HR_KV_F32;
     cpu->backend = (hr_backend){.device = "cpu",
                                 .isa = cpu->kernels.name,
+                                .towers = &hr_cpu_tower_ops,
                                 .destroy = destroy,
                                 .acquire = acquire,
                                 .release = release,

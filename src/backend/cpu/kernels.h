@@ -144,6 +144,25 @@ typedef struct hr_delta_job {
     size_t tentative; /* the last tokens, which leave the state as it was */
 } hr_delta_job;
 
+/* ---- Products of floats, for towers ---------------------------------------------------------
+ *
+ * A tile of inputs is [step][input][HR_TILE_STEP] and a strip of weights [column][row]. Both have
+ * zeros up to a whole step. Each result adds its columns in order, by fma, in every table. */
+
+enum { HR_TILE_INPUTS = 12, HR_TILE_STEP = 16 };
+
+static inline size_t hr_tile_index(size_t input, size_t column) {
+    return (column / HR_TILE_STEP * HR_TILE_INPUTS + input) * HR_TILE_STEP + column % HR_TILE_STEP;
+}
+
+typedef struct hr_tile_job {
+    const float *inputs, *strip;
+    size_t depth;   /* columns, in whole steps */
+    bool continues; /* the sums start from `out`, not from zero */
+    float *out;     /* [HR_TILE_INPUTS][HR_STRIP] */
+    size_t out_stride;
+} hr_tile_job;
+
 typedef struct hr_kernels hr_kernels;
 struct hr_kernels {
     const char *name;
@@ -154,6 +173,9 @@ struct hr_kernels {
     void (*score_blocks)(const hr_index_job *job);
     void (*attend_rows)(const hr_gather_job *job);
     void (*delta_steps)(const hr_delta_job *job);
+    /* Of F32, F16 or BF16. The matrix's last row stands in for those past it. */
+    void (*to_strip)(const hr_matrix *matrix, size_t first_row, float *strip);
+    void (*multiply_tile)(const hr_tile_job *job);
 
     /* Rows of n floats. An output may be one of the inputs. */
     float (*dot)(const float *x, const float *y, size_t n);
@@ -164,6 +186,7 @@ struct hr_kernels {
     void (*gelu_gate)(float *out, const float *gate, const float *x, size_t n); /* tanh's form */
     void (*sigmoid_gate)(float *out, const float *gate, const float *x, size_t n);
     void (*soft_cap)(float *out, const float *x, float limit, size_t n); /* limit tanh(x / limit) */
+    void (*clamp)(float *x, float low, float high, size_t n);            /* keeps a NaN */
     void (*to_halves)(uint16_t *out, const float *x, size_t n);
     bool (*finite)(const float *x, size_t n);
     /* out = silu(sum over taps j of x[j] * the weights at j * stride) */

@@ -199,6 +199,34 @@ static void delta_steps(const hr_delta_job *job) {
         delta_column(job, job->state + hr_strip_index(job->key_size, 0, c), job->v + c, width);
 }
 
+static void to_strip(const hr_matrix *matrix, size_t first_row, float *strip) {
+    const hr_layout *layout = &matrix->layout;
+    memset(strip, 0, hr_round_up(layout->cols, HR_TILE_STEP) * HR_STRIP * sizeof *strip);
+    size_t stride = hr_row_bytes(layout, HR_CODES), item_bytes = stride / layout->cols;
+    hr_matrix one = {.layout = {layout->type, layout->scale_type, 1, 1}};
+    for (size_t r = 0; r < HR_STRIP; r++)
+        for (size_t c = 0; c < layout->cols; c++) {
+            one.plane[HR_CODES] = matrix->plane[HR_CODES] +
+                                  HR_MIN(first_row + r, layout->rows - 1) * stride + c * item_bytes;
+            hr_decode_row(&one, 0, &strip[c * HR_STRIP + r]);
+        }
+}
+
+static void multiply_tile(const hr_tile_job *job) {
+    for (size_t i = 0; i < HR_TILE_INPUTS; i++)
+        for (size_t r = 0; r < HR_STRIP; r++) {
+            float *out = job->out + i * job->out_stride + r, sum = job->continues ? *out : 0;
+            for (size_t c = 0; c < job->depth; c++)
+                sum = fmaf(job->inputs[hr_tile_index(i, c)], job->strip[c * HR_STRIP + r], sum);
+            *out = sum;
+        }
+}
+
+static void clamp(float *x, float low, float high, size_t n) {
+    for (size_t i = 0; i < n; i++)
+        x[i] = x[i] > high ? high : x[i] < low ? low : x[i];
+}
+
 static void scale(float *out, const float *x, float by, const float *weight, size_t n) {
     for (size_t i = 0; i < n; i++)
         out[i] = weight ? x[i] * by * weight[i] : x[i] * by;
@@ -263,6 +291,9 @@ void hr_scalar_kernels(hr_kernels *kernels) {
                             .score_blocks = score_blocks,
                             .attend_rows = attend_rows,
                             .delta_steps = delta_steps,
+                            .to_strip = to_strip,
+                            .multiply_tile = multiply_tile,
+                            .clamp = clamp,
                             .dot = dot,
                             .scale = scale,
                             .mix = mix,

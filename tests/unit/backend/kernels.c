@@ -168,6 +168,7 @@ static void check_rows(pair *p, size_t n) {
     BOTH(soft_cap, x, 2, n);
     BOTH(sigmoid_gate, x, y, n);
     BOTH(convolve, taps, weights, n, 3, n);
+    BOTH(clamp, -0.25F, 0.5F, n);
 #undef BOTH
     assert_close("dot", &(float){p->fast.dot(x, x, n)}, &(float){p->plain.dot(x, x, n)}, 1, 1e-6F);
 
@@ -180,6 +181,7 @@ static void check_rows(pair *p, size_t n) {
     assert_false(p->fast.finite(got, n));
     got[n - 1] = 0;
     got[n / 2] = NAN;
+    p->fast.clamp(got, -1, 1, n);
     assert_false(p->fast.finite(got, n));
     check_and_free(&p->fence);
 }
@@ -293,6 +295,35 @@ static void delta_net(void **state) {
     check_delta(&p, 1, 3, 1);
 }
 
+static void check_tile(pair *p, hr_type type, uint32_t rows, uint32_t cols, bool continues) {
+    enum { STRIDE = HR_STRIP + 3, RESULTS = (HR_TILE_INPUTS - 1) * STRIDE + HR_STRIP };
+    hr_matrix matrix =
+        random_matrix(&p->fence, (hr_layout){type, HR_F32, rows, cols}, RANDOM, &p->seed);
+    size_t depth = hr_round_up(cols, HR_TILE_STEP),
+           first_row = (rows - 1) / HR_STRIP * (size_t)HR_STRIP;
+    float *strip = fenced(&p->fence, depth * HR_STRIP * sizeof *strip);
+    float *plain_strip = copy_of(p, strip, depth * HR_STRIP);
+    p->fast.to_strip(&matrix, first_row, strip);
+    p->plain.to_strip(&matrix, first_row, plain_strip);
+    assert_same_bits("strip", strip, plain_strip, depth * HR_STRIP);
+
+    const float *inputs = random_floats(&p->fence, depth * HR_TILE_INPUTS, 1, &p->seed);
+    float *got = random_floats(&p->fence, RESULTS, 1, &p->seed), *want = copy_of(p, got, RESULTS);
+    p->fast.multiply_tile(&(hr_tile_job){inputs, strip, depth, continues, got, STRIDE});
+    p->plain.multiply_tile(&(hr_tile_job){inputs, strip, depth, continues, want, STRIDE});
+    assert_same_bits("tile", got, want, RESULTS);
+    check_and_free(&p->fence);
+}
+
+static void tiles(void **state) {
+    static const hr_type types[] = {HR_F32, HR_F16, HR_BF16};
+    static const uint32_t sizes[][2] = {{1, 1}, {3, 9}, {64, 48}, {53, 77}, {32, 1027}};
+    pair p = kernels_for(state);
+    for (size_t t = 0; t < HR_COUNT(types); t++)
+        for (size_t i = 0; i < HR_COUNT(sizes); i++)
+            check_tile(&p, types[t], sizes[i][0], sizes[i][1], (t + i) % 2);
+}
+
 int main(int argc, char **argv) {
     if (argc > 1 && strcmp(argv[1], "--time") == 0)
         return time_kernels(argc > 2 ? argv[2] : NULL, argv + HR_MIN(argc, 3), HR_MAX(argc - 3, 0));
@@ -305,6 +336,7 @@ int main(int argc, char **argv) {
                                            cmocka_unit_test_prestate(every_fp8_code, isa),
                                            cmocka_unit_test_prestate(quantising, isa),
                                            cmocka_unit_test_prestate(rows, isa),
+                                           cmocka_unit_test_prestate(tiles, isa),
                                            cmocka_unit_test_prestate(attention, isa),
                                            cmocka_unit_test_prestate(delta_net, isa)};
         print_message("%s\n", hr_isa_name(i));

@@ -16,6 +16,8 @@ enum {
     PANEL_INPUTS = 3, /* integer products: vectors of rows, and inputs */
     FLOAT_ROWS = 4,
     FLOAT_INPUTS = 3, /* float products */
+    TILE_VECTORS = 2,
+    TILE_INPUTS = 6, /* those of towers */
     STRIP_VECTORS = 2,
     STRIP_QUERIES = 6 /* attention */
 };

@@ -18,6 +18,8 @@ enum {
     PANEL_INPUTS = 6,
     FLOAT_ROWS = 4,
     FLOAT_INPUTS = 6,
+    TILE_VECTORS = 2,
+    TILE_INPUTS = 12,
     STRIP_VECTORS = 2,
     STRIP_QUERIES = 8
 };

@@ -16,6 +16,8 @@ enum {
     PANEL_INPUTS = 3,
     FLOAT_ROWS = 4,
     FLOAT_INPUTS = 4,
+    TILE_VECTORS = 4,
+    TILE_INPUTS = 4,
     STRIP_VECTORS = 4,
     STRIP_QUERIES = 6
 };

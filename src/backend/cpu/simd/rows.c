@@ -66,6 +66,14 @@ static void sigmoid_gate(float *out, const float *gate, const float *x, size_t n
     FOR_VECTORS(n, OUT(out, sigmoid(IN(gate)) * IN(x)));
 }
 
+INLINE vf clamped(vf x, float low, float high) {
+    return choose(x > high, splat(high), choose(x < low, splat(low), x));
+}
+
+static void clamp(float *x, float low, float high, size_t n) {
+    FOR_VECTORS(n, OUT(x, clamped(IN(x), low, high)));
+}
+
 static void to_halves(uint16_t *out, const float *x, size_t n) {
     uint16_t halves[LANES];
     FOR_VECTORS(n, store_f16(halves, IN(x)), memcpy(out + at, halves, count * sizeof *out));
@@ -151,6 +159,7 @@ void ISA(kernels)(hr_kernels *kernels) {
     kernels->gelu_gate = gelu_gate;
     kernels->soft_cap = soft_cap;
     kernels->sigmoid_gate = sigmoid_gate;
+    kernels->clamp = clamp;
     kernels->to_halves = to_halves;
     kernels->finite = all_finite;
     kernels->convolve = convolve;
@@ -162,4 +171,5 @@ void ISA(kernels)(hr_kernels *kernels) {
     ISA(attention)(kernels);
     ISA(sparse)(kernels);
     ISA(delta)(kernels);
+    ISA(strips)(kernels);
 }

@@ -109,5 +109,6 @@ void ISA(float_products)(hr_kernels *kernels);
 void ISA(attention)(hr_kernels *kernels);
 void ISA(sparse)(hr_kernels *kernels);
 void ISA(delta)(hr_kernels *kernels);
+void ISA(strips)(hr_kernels *kernels);
 
 #endif
