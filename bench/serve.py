@@ -9,19 +9,16 @@ measurements take turns, so that a machine whose speed drifts treats them alike.
 import argparse
 import http.client
 import json
-import socket
 import statistics
-import subprocess
 import sys
-import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from programs import add_headrace_options, run
+from programs import add_headrace_options, run, serving
 
 TOGETHER = 4
 CONTEXT = 2048
@@ -40,34 +37,6 @@ class Stream(NamedTuple):
     first: float
     last: float
     tokens: int  # after the first
-
-
-def is_healthy(port: int) -> bool:
-    with closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
-        try:
-            connection.request("GET", "/health")
-            return connection.getresponse().status == 200
-        except OSError:
-            return False
-
-
-@contextmanager
-def serving(*words: object) -> Iterator[int]:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    command = [str(word) for word in (*words, "--port", port)]
-    with tempfile.TemporaryFile("w+", errors="replace") as log:
-        process = subprocess.Popen(command, stdout=log, stderr=log)
-        try:
-            while not is_healthy(port):
-                if process.poll() is not None:
-                    log.seek(0)
-                    sys.exit(f"{log.read()[-2000:]}\n{command[0]} ended before it was ready")
-                time.sleep(0.2)
-            yield port
-        finally:
-            process.terminate()
-            process.wait()
 
 
 def stream(port: int, prompt: str, fields: dict[str, Any]) -> Stream:
@@ -114,7 +83,7 @@ def main() -> None:
     with ExitStack() as servers:
         port = servers.enter_context(
             serving(args.headrace, "serve", *engine, "--parallel", TOGETHER)
-        )
+        ).port
         # A name, how to measure it, and what to compare it with.
         rows: list[tuple[str, Callable[[], float], str]] = [
             ("bench", bench, "bench"),
@@ -133,7 +102,7 @@ def main() -> None:
                 "-c",
                 TOGETHER * CONTEXT,
             ]
-            peer = servers.enter_context(serving(args.llama_server, *words))
+            peer = servers.enter_context(serving(args.llama_server, *words)).port
             rows += [
                 ("llama-server, one stream", lambda: rate(peer, 1, limit), "one stream"),
                 ("llama-server, four streams", lambda: rate(peer, TOGETHER, limit), "four streams"),
