@@ -127,7 +127,7 @@ def test_programs_share_a_directory_and_may_be_killed(command, turns, tmp_path):
         time.sleep(number / 1000)
         program.kill()
         program.communicate()
-    assert sum(path.stat().st_size for path in tmp_path.iterdir()) <= quota + 4
+    assert sum(path.stat().st_size for path in tmp_path.glob("*.hrstate")) <= quota + 4
     (turn,) = turns(MOE, ["Why?"], *flags)
     assert turn["cached_tokens"] > len(SYSTEM) / 2
     assert said(turn) == said(turns(MOE, ["Why?"])[0])

@@ -190,6 +190,8 @@ static const flag flags[] = {
      "keep what was read there, for after a restart"},
     {"--cache-quota", 0, SIZE, "SIZE", AT(prefix.quota), CHAT | SERVE,
      "most bytes there (default 16G, or half of the room)"},
+    {"--cache-delay", 0, NUMBER, "N", AT(server.cache_delay), SERVE,
+     "most seconds before a reply is saved (default 30)"},
     {"--cache-mem", 0, SIZE, "SIZE", AT(prefix.memory), CHAT | SERVE,
      "most of --mem for it (default: from the plan)"},
 
@@ -238,7 +240,8 @@ static void set_defaults(hr_settings *settings) {
                      .presence_penalty = NAN,
                      .frequency_penalty = NAN,
                      .penalty_window = UNSET},
-        .server = {.host = "127.0.0.1", .port = 8080, .queue = 64, .timeout = 30},
+        .server =
+            {.host = "127.0.0.1", .port = 8080, .queue = 64, .timeout = 30, .cache_delay = 30},
         .max_tokens = UNSET,
         .bench = {.prompt = 512, .gen = 128, .reps = 3},
         .eval = {.prefill = UNSET},

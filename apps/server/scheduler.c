@@ -18,7 +18,7 @@ enum {
     LEAST_CHUNK = 256,
     LEAST_SHARED_CHUNK = 32,
     WORTH_WAITING = 256, /* tokens that another task is about to read for this one */
-    SAVE_AFTER_SECONDS = 3,
+    IDLE_SECONDS = 3,    /* a pause so long is used to save */
 };
 
 struct hr_scheduler {
@@ -34,6 +34,7 @@ struct hr_scheduler {
     hr_reading now;
     double published_at, rung_at;
     bool unsaved;
+    double save_by; /* if there is no pause before */
     hr_error failure;
 
     pthread_mutex_t lock; /* of the rest */
@@ -146,6 +147,7 @@ static void end_task(hr_scheduler *s, hr_task *task) {
     if (task->session) {
         if (!task->error.status) hr_prefix_cache_remember(s->cache, task->session, NULL);
         hr_session_destroy(task->session);
+        if (!s->unsaved) s->save_by = hr_cli_now() + s->options->cache_delay;
         s->unsaved = s->options->cache.directory != NULL;
     }
     hr_task_close(task);
@@ -296,7 +298,7 @@ static void save(hr_scheduler *s) {
 static bool await_task(hr_scheduler *s) {
     struct timespec pause;
     clock_gettime(CLOCK_REALTIME, &pause);
-    pause.tv_sec += SAVE_AFTER_SECONDS;
+    pause.tv_sec += s->options->cache_delay < IDLE_SECONDS ? s->options->cache_delay : IDLE_SECONDS;
     pthread_mutex_lock(&s->lock);
     while (!s->queued && !s->closing) {
         if (!s->unsaved) {
@@ -321,6 +323,7 @@ static void *run(void *user) {
         enter(s, HR_READY);
         while (s->now.running || await_task(s)) {
             change_company(s);
+            if (s->unsaved && hr_cli_now() >= s->save_by) save(s);
             if (s->now.running) run_pass(s);
         }
         save(s);

@@ -25,6 +25,7 @@ typedef struct hr_server_options {
     bool think, no_think; /* for requests that do not say */
     hr_sampling sampling; /* likewise */
     hr_prefix_options cache;
+    uint32_t cache_delay; /* most seconds from a reply to the saving of its state */
     bool quiet;
 } hr_server_options;
 

@@ -50,8 +50,7 @@ static bool choose_kv(hr_model *model, const char *text, hr_error *err) {
     return true;
 }
 
-static bool check_options(hr_model *model, const hr_model_options *o, hr_reader_kind *reader,
-                          hr_error *err) {
+static bool check_options(hr_model *model, const hr_model_options *o, hr_error *err) {
     static const char *const devices[] = {"auto", "cpu", "cuda", NULL};
 
     static const char *const readers[] = {"auto", "uring", "pread", NULL};
@@ -67,9 +66,9 @@ static bool check_options(hr_model *model, const hr_model_options *o, hr_reader_
     if (device == 2)
         return hr_fail(err, HR_ERROR_UNSUPPORTED,
                        "this build has no CUDA back end; use --device cpu");
-    *reader = (hr_reader_kind)kind;
-
+    model->reader = (hr_reader_kind)kind;
     model->threads = o->threads ? o->threads : hr_usable_cores("");
+    model->buffered = o->buffered;
     model->progress = o->progress;
     model->progress_user = o->progress_user;
     return true;
@@ -150,11 +149,11 @@ static bool open_backend(hr_model *model, const hr_model_options *o, hr_error *e
     return model->backend;
 }
 
-static bool open_store(hr_model *model, const hr_model_options *o, hr_reader_kind reader,
-                       hr_error *err) {
+static bool open_store(hr_model *model, const hr_model_options *o, hr_error *err) {
     if ((o->quantize && !(model->recast = hr_recast_create(model->source, model->catalogue, o,
                                                            model->threads, err))) ||
-        !hr_store_open(&model->store, model->source, model->catalogue, reader, o->buffered, err))
+        !hr_store_open(&model->store, model->source, model->catalogue, model->reader, o->buffered,
+                       err))
         return false;
     if (!model->recast) return true;
     model->store.files++;
@@ -178,14 +177,13 @@ static bool check_recast(const hr_model *model, hr_error *err) {
 static bool open_model(hr_model *model, const char *path, const hr_model_options *o,
                        hr_error *err) {
     uint64_t peak_before = hr_peak_resident_bytes();
-    hr_reader_kind reader;
-    if (!check_options(model, o, &reader, err) || !check_drafting(&model->drafting, o, err) ||
+    if (!check_options(model, o, err) || !check_drafting(&model->drafting, o, err) ||
         !(model->source = hr_source_open_packed(path, o->pack, err)) ||
         !amend_source(model->source, o, err) ||
         !(model->catalogue = hr_catalogue_open(model->source, err)))
         return false;
     model->geometry = hr_catalogue_geometry(model->catalogue);
-    if (!open_store(model, o, reader, err) ||
+    if (!open_store(model, o, err) ||
         !hr_streaming_open(&model->streaming, &model->store, model->geometry, o, err) ||
         !hr_network_build(&model->network, model->catalogue, &model->store, err) ||
         !hr_drafting_open(model, o->draft_model, err) || !open_backend(model, o, err))

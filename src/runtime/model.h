@@ -28,9 +28,13 @@ struct hr_model {
     hr_kv_types kv;
     char kv_name[8];
     uint32_t threads;
+    hr_reader_kind reader;
+    bool buffered;
     hr_progress_fn *progress;
     void *progress_user;
-    hr_key identity; /* of the weights, and of every setting that changes a state */
+    hr_key settings; /* all but the weights that decides the bits of a state */
+    hr_key stamps;   /* the sizes, inodes and times of its files */
+    hr_key identity; /* both */
 
     hr_needs needs;
     hr_plan plan;

@@ -343,12 +343,12 @@ hr_prefix_cache *hr_prefix_cache_create(hr_model *model, const hr_prefix_options
     hr_prefix_cache *cache = hr_alloc(1, sizeof *cache, err);
     if (!cache) return NULL;
     cache->model = model;
-    cache->tree = (hr_tree){.backend = model->backend, .root.label.key = model->identity};
     if (!hr_shelf_open(&cache->shelf, model, o.directory, o.quota, err) ||
         !hr_model_load(model, err)) {
         hr_prefix_cache_destroy(cache);
         return NULL;
     }
+    cache->tree = (hr_tree){.backend = model->backend, .root.label.key = cache->shelf.identity};
     cache->automatic = !o.memory;
     cache->limit = o.memory ? o.memory : default_limit(model);
     model->store.reclaim = evict;

@@ -11,64 +11,6 @@
 #include "io/output.h"
 #include "runtime/session.h"
 
-/* ---- Identity ------------------------------------------------------------------------------ */
-
-hr_key hr_key_extend(hr_key key, const void *data, size_t bytes) {
-    XXH128_hash_t both[] = {{key.low, key.high}, XXH3_128bits(data, bytes)};
-    XXH128_hash_t hash = XXH3_128bits(both, sizeof both);
-    return (hr_key){hash.high64, hash.low64};
-}
-
-static hr_key with_text(hr_key key, const char *text) {
-    return hr_key_extend(key, text, text ? strlen(text) : 0);
-}
-
-/* Hashing the weights would take minutes, and a sample could miss a change. No write leaves a
- * file's ctime as it was, so this can mistake one model for two, but not two for one. */
-static bool with_file(hr_key *key, const char *path, hr_error *err) {
-    struct stat s;
-    if (stat(path, &s))
-        return hr_fail(err, HR_ERROR_IO, "cannot open %s: %s", path, strerror(errno));
-    int64_t facts[] = {s.st_size,         (int64_t)s.st_ino, s.st_mtim.tv_sec,
-                       s.st_mtim.tv_nsec, s.st_ctim.tv_sec,  s.st_ctim.tv_nsec};
-    *key = hr_key_extend(*key, facts, sizeof facts);
-    return true;
-}
-
-static bool with_source(hr_key *key, const hr_source *source, hr_error *err) {
-    char *config;
-    size_t length;
-    if (!hr_source_text(source, "config.json", &config, &length, err)) return false;
-    *key = with_text(*key, config);
-    free(config);
-    uint64_t bytes;
-    for (uint32_t file = 0; file < hr_source_file_count(source); file++)
-        if (!with_file(key, hr_source_file(source, file, &bytes), err)) return false;
-    return true;
-}
-
-bool hr_model_identify(hr_model *model, const hr_model_options *o, hr_error *err) {
-    const hr_state_layout *layout = &model->backend->state;
-    hr_model_info info = HR_INIT(hr_model_info);
-    hr_model_get_info(model, &info);
-    const char *texts[] = {hr_version(),
-                           info.device,
-                           info.isa,
-                           info.kv,
-                           o->norms ? o->norms : "auto",
-                           o->quantize ? o->quantize : ""};
-    const double numbers[] = {o->route_bias, o->route_top_bias,
-                              o->route_bias > 0 ? o->route_top : 0};
-    hr_key *key = &model->identity;
-    *key = hr_key_extend((hr_key){layout->page_bytes, layout->recurrent_bytes}, numbers,
-                         sizeof numbers);
-    for (size_t i = 0; i < HR_COUNT(texts); i++)
-        *key = with_text(*key, texts[i]);
-    return with_source(key, model->source, err) &&
-           (!model->towers.source || with_source(key, model->towers.source, err)) &&
-           (!model->drafting.source || with_source(key, model->drafting.source, err));
-}
-
 /* ---- Files --------------------------------------------------------------------------------- */
 
 enum { VERSION = 1, STAGE_BYTES = 256 << 10 };
@@ -164,12 +106,12 @@ uint64_t hr_segment_file_bytes(const hr_backend *backend, const hr_segment *segm
            (segment->recurrent ? layout->recurrent_bytes : 0) + sizeof(XXH128_hash_t);
 }
 
-bool hr_segment_write(const hr_model *model, const hr_segment *segment, const char *path,
-                      hr_error *err) {
+bool hr_segment_write(const hr_model *model, hr_key identity, const hr_segment *segment,
+                      const char *path, hr_error *err) {
     stream s = {.backend = model->backend, .path = path, .fd = -1, .err = err};
     if (!(s.output = hr_output_create(path, true, err))) return false;
     chmod(hr_output_draft(s.output), 0600); /* some file systems have no modes */
-    header h = {{0}, VERSION, segment->count, model->identity, segment->parent};
+    header h = {{0}, VERSION, segment->count, identity, segment->parent};
     memcpy(h.magic, MAGIC, sizeof MAGIC);
     bool ok = begin(&s) && move(&s, &h, sizeof h) &&
               move(&s, segment->tokens, segment->count * sizeof(hr_token)) &&
@@ -178,7 +120,7 @@ bool hr_segment_write(const hr_model *model, const hr_segment *segment, const ch
     return ok;
 }
 
-static bool read_header(stream *s, const hr_model *model, header *h) {
+static bool read_header(stream *s, hr_key identity, header *h) {
     if (!move(s, h, sizeof *h)) return false;
     if (memcmp(h->magic, MAGIC, sizeof MAGIC) != 0)
         return hr_fail(s->err, HR_ERROR_FORMAT, "%s is not a saved state of headrace", s->path);
@@ -186,7 +128,7 @@ static bool read_header(stream *s, const hr_model *model, header *h) {
         return hr_fail(s->err, HR_ERROR_UNSUPPORTED,
                        "%s has version %u of the format, and this headrace reads version %d",
                        s->path, h->version, VERSION);
-    return hr_key_equal(h->identity, model->identity) ||
+    return hr_key_equal(h->identity, identity) ||
            hr_fail(s->err, HR_ERROR_UNSUPPORTED,
                    "%s was saved with another model file, release or setting, such as --kv",
                    s->path);
@@ -201,11 +143,11 @@ static bool read_rest(stream *s, const hr_model *model, const header *h,
     return (!segment->pages && !segment->recurrent) || move_state(s, segment);
 }
 
-bool hr_segment_read(const hr_model *model, const hr_segment *segment, const char *path,
-                     hr_error *err) {
+bool hr_segment_read(const hr_model *model, hr_key identity, const hr_segment *segment,
+                     const char *path, hr_error *err) {
     stream s;
     header h;
-    bool ok = begin_reading(&s, model, path, err) && read_header(&s, model, &h) &&
+    bool ok = begin_reading(&s, model, path, err) && read_header(&s, identity, &h) &&
               read_rest(&s, model, &h, segment);
     end(&s);
     return ok;
@@ -219,14 +161,14 @@ bool hr_session_save(hr_session *session, const char *path, hr_error *err) {
     if (!hr_session_feed(session, NULL, 0, err)) return false;
     hr_segment segment = {model->identity, session->tokens, state->length, state->shares,
                           state->recurrent};
-    return hr_segment_write(model, &segment, path, err);
+    return hr_segment_write(model, model->identity, &segment, path, err);
 }
 
 static bool load_session(stream *s, hr_session *session) {
     hr_model *model = session->model;
     hr_state *state = &session->state;
     header h;
-    if (!read_header(s, model, &h)) return false;
+    if (!read_header(s, model->identity, &h)) return false;
     if (h.count > model->plan.context)
         return hr_fail(s->err, HR_ERROR_CONTEXT,
                        "the %u tokens of %s do not fit the context of %u; raise --ctx or --mem",

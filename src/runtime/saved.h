@@ -7,17 +7,7 @@
 #define HR_RUNTIME_SAVED_H
 
 #include "backend/backend.h"
-
-/* Names a sequence of tokens as one model has read it. The model's identity names the empty one. */
-typedef struct hr_key {
-    uint64_t high, low;
-} hr_key;
-
-static inline bool hr_key_equal(hr_key a, hr_key b) {
-    return a.high == b.high && a.low == b.low;
-}
-
-hr_key hr_key_extend(hr_key key, const void *data, size_t bytes);
+#include "runtime/identity.h"
 
 static inline hr_key hr_key_after(hr_key key, const hr_token *tokens, size_t count) {
     return hr_key_extend(key, tokens, count * sizeof *tokens);
@@ -29,9 +19,6 @@ static inline size_t hr_common_prefix(const hr_token *a, const hr_token *b, size
         length++;
     return length;
 }
-
-/* Sets model->identity from all that decides the bits of a state. */
-bool hr_model_identify(hr_model *model, const hr_model_options *options, hr_error *err);
 
 /* Tokens that start at the edge of a page, and the state that they added. */
 typedef struct hr_segment {
@@ -45,12 +32,12 @@ typedef struct hr_segment {
 uint64_t hr_segment_file_bytes(const hr_backend *backend, const hr_segment *segment);
 
 /* Only its owner can read the file: the tokens are a conversation. */
-bool hr_segment_write(const hr_model *model, const hr_segment *segment, const char *path,
-                      hr_error *err);
+bool hr_segment_write(const hr_model *model, hr_key identity, const hr_segment *segment,
+                      const char *path, hr_error *err);
 
 /* Fills the tokens and whatever pages and recurrent state the segment has room for; with neither,
  * the checksum goes unchecked. A file of another parent or count is an HR_ERROR_FORMAT. */
-bool hr_segment_read(const hr_model *model, const hr_segment *segment, const char *path,
-                     hr_error *err);
+bool hr_segment_read(const hr_model *model, hr_key identity, const hr_segment *segment,
+                     const char *path, hr_error *err);
 
 #endif

@@ -163,14 +163,15 @@ static int usable(const hr_shelf *shelf, const hr_label *label, const hr_token *
     if (whole) return (int)held;
     hr_token own[HR_PAGE_TOKENS];
     hr_segment segment = {.parent = label->parent, .tokens = own, .count = held};
-    if (!hr_segment_read(shelf->model, &segment, path_of(shelf, label).text, NULL)) return -1;
+    if (!hr_segment_read(shelf->model, shelf->identity, &segment, path_of(shelf, label).text, NULL))
+        return -1;
     return (int)hr_common_prefix(own, tokens, HR_MIN(held, count));
 }
 
 uint32_t hr_shelf_find(hr_shelf *shelf, const hr_token *tokens, uint32_t count, hr_label *last) {
     listing l = {0};
     uint32_t best = 0;
-    hr_key key = shelf->model->identity;
+    hr_key key = shelf->identity;
     bool more = shelf->path && list(shelf, false, &l, NULL);
     for (uint32_t start = 0; more; start += HR_PAGE_TOKENS) {
         more = count - start >= HR_PAGE_TOKENS;
@@ -200,7 +201,8 @@ bool hr_shelf_read(const hr_shelf *shelf, hr_label *label, const hr_segment *seg
     label->shared = !faccessat(shelf->fd, name_of(label).text, F_OK, 0);
     hr_error failure;
     bool ok =
-        hr_segment_read(shelf->model, segment, path_of(shelf, label).text, &failure) &&
+        hr_segment_read(shelf->model, shelf->identity, segment, path_of(shelf, label).text,
+                        &failure) &&
         (hr_key_equal(label->key, hr_key_after(label->parent, segment->tokens, segment->count)) ||
          hr_fail(&failure, HR_ERROR_FORMAT, "a file in %s has a wrong name", shelf->path));
     if (ok) return true;
@@ -266,7 +268,8 @@ static bool lock(const hr_shelf *shelf, hr_error *err) {
 }
 
 static bool write_file(const hr_shelf *shelf, const file *f, hr_error *err) {
-    if (!hr_segment_write(shelf->model, f->segment, path_of(shelf, &f->label).text, err))
+    if (!hr_segment_write(shelf->model, shelf->identity, f->segment, path_of(shelf, &f->label).text,
+                          err))
         return false;
     set_time(shelf, &f->label, f->label.used);
     return true;
@@ -370,7 +373,7 @@ static uint64_t default_quota(hr_shelf *shelf) {
 
 bool hr_shelf_open(hr_shelf *shelf, hr_model *model, const char *path, uint64_t quota,
                    hr_error *err) {
-    *shelf = (hr_shelf){.model = model, .fd = -1};
+    *shelf = (hr_shelf){.model = model, .identity = model->identity, .fd = -1};
     if (!path) return true;
     size_t length = strlen(path);
     if (!length || length + NAME_BYTES >= PATH_MAX)
@@ -383,7 +386,7 @@ bool hr_shelf_open(hr_shelf *shelf, hr_model *model, const char *path, uint64_t 
         return failed(shelf, err);
     shelf->quota = quota ? quota : default_quota(shelf);
     hr_shelf_store(shelf, NULL, NULL, 0, NULL); /* the quota may be less than last time */
-    return true;
+    return hr_model_identify_content(model, path, &shelf->identity, err);
 }
 
 void hr_shelf_close(hr_shelf *shelf) {

@@ -13,7 +13,9 @@
 
 typedef struct hr_shelf {
     hr_model *model;
-    char *path; /* NULL if there is no directory */
+    hr_key
+        identity; /* the root of the tree: with a directory, the same for all copies of a model */
+    char *path;   /* NULL if there is no directory */
     int fd;
     uint64_t quota, bytes; /* as of the last look */
 } hr_shelf;

@@ -13,6 +13,7 @@ enum { CACHE_BYTES = 4 << 20, FLIGHTS = 64 };
 /* A row on its way, with a read for each plane. */
 typedef struct flight {
     uint32_t id, pending;
+    bool early; /* it set out before the present call */
     const hr_read *failed;
     hr_read reads[HR_PLANES];
 } flight;
@@ -133,14 +134,15 @@ static bool summon(hr_row_cache *cache, uint32_t id) {
     return true;
 }
 
-/* Takes in one read. Only the failure of row `needed` counts: another is tried again in its turn.
- */
+/* Takes in one read. Only a fresh failure of row `needed` counts: any other row is tried again in
+ * its turn. */
 static bool land(hr_row_cache *cache, const hr_read *read, uint32_t needed, hr_error *err) {
     if (!read) return true;
     flight *f = read->owner;
     if (read->error) f->failed = read;
     if (--f->pending) return true;
-    if (f->failed) return f->id != needed || hr_reader_check(cache->reader, f->failed, err);
+    if (f->failed)
+        return f->early || f->id != needed || hr_reader_check(cache->reader, f->failed, err);
     uint8_t *slot = slot_of(cache, f->id);
     for (size_t p = 0; p < HR_PLANES && f->reads[p].bytes; slot += f->reads[p++].bytes)
         memcpy(slot, hr_read_data(&f->reads[p]), f->reads[p].bytes);
@@ -166,6 +168,8 @@ static void decode(const hr_row_cache *cache, uint32_t id, float *out) {
 bool hr_row_cache_read(hr_row_cache *cache, const uint32_t *ids, size_t count, float *out,
                        hr_error *err) {
     size_t cols = cache->table->shards->tensor.layout.cols;
+    for (flight *f = cache->flights; f < cache->flights + FLIGHTS; f++)
+        f->early = true;
     for (size_t i = 0, ahead = 0; i < count; i++) {
         while (!holds(cache, ids[i])) {
             summon(cache, ids[i]);

@@ -47,14 +47,23 @@ static bool wrap_content(json_t *message, const char *before, const char *after,
 
 /* ---- Tools --------------------------------------------------------------------------------- */
 
+/* Release it with free. If memory runs out, json_dumps may leave a key out and not fail. */
+static char *dump(const json_t *value) {
+    size_t length = json_dumpb(value, NULL, 0, JSON_ENCODE_ANY);
+    char *text = length ? hr_alloc(length + 1, 1, NULL) : NULL;
+    if (text && json_dumpb(value, text, length, JSON_ENCODE_ANY)) return text;
+    free(text);
+    return NULL;
+}
+
 /* Adds a line of JSON to a message's content. */
 static bool append_json(json_t *message, const char *before, const json_t *value, const char *after,
                         hr_error *err) {
-    char *text = json_dumps(value, JSON_ENCODE_ANY);
+    char *text = dump(value);
     bool first = !json_string_length(json_object_get(message, "content"));
     json_t *line = json_pack("s+++", first ? "" : "\n", before, text, after);
-    bool ok = line ? wrap_content(message, "", json_string_value(line), err)
-                   : hr_fail(err, HR_ERROR_MEMORY, "out of memory for text; close other programs");
+    bool ok =
+        line ? wrap_content(message, "", json_string_value(line), err) : hr_text_lacks_memory(err);
     json_decref(line);
     free(text);
     return ok;
@@ -63,8 +72,9 @@ static bool append_json(json_t *message, const char *before, const json_t *value
 static bool describe_tools(adapter *a) {
     const json_t *tools = json_object_get(a->variables, "tools");
     if (!json_array_size(tools) || mentions(a->source, "tools")) return true;
-    if (!has_role(json_array_get(a->messages, 0), "system"))
-        json_array_insert_new(a->messages, 0, json_pack("{s:s}", "role", "system"));
+    if (!has_role(json_array_get(a->messages, 0), "system") &&
+        json_array_insert_new(a->messages, 0, json_pack("{s:s}", "role", "system")))
+        return hr_text_lacks_memory(a->err);
     json_t *system = json_array_get(a->messages, 0);
     const char *gap = json_string_length(json_object_get(system, "content")) ? "\n\n" : "";
     return wrap_content(system, "", gap, a->err) &&
@@ -77,9 +87,9 @@ static bool spell_calls_of(const adapter *a, json_t *message, const json_t *call
     json_t *list = json_array();
     for (size_t i = 0; ok && i < json_array_size(calls); i++) {
         json_t *call = json_array_get(calls, i), *inner = json_object_get(call, "function");
-        json_array_append(list, inner ? inner : call);
-        ok = listed ||
-             append_json(message, "<tool_call>\n", inner ? inner : call, "\n</tool_call>", a->err);
+        ok = listed ? !json_array_append(list, inner ? inner : call) || hr_text_lacks_memory(a->err)
+                    : append_json(message, "<tool_call>\n", inner ? inner : call, "\n</tool_call>",
+                                  a->err);
     }
     ok = ok && (!listed || append_json(message, a->calling, list, "", a->err));
     json_decref(list);
@@ -98,26 +108,28 @@ static bool spell_calls(const adapter *a) {
 
 /* ---- Late system messages ------------------------------------------------------------------ */
 
-static bool knows_late_system(const adapter *a) {
+static bool try_late_system(const adapter *a, bool *known) {
     json_t *trial = json_pack("{s:[{s:s, s:s}, {s:s, s:s}]}", "messages", "role", "user", "content",
                               a->opening, "role", "system", "content", a->closing);
     hr_rendering out = {0};
-    bool ok = trial && hr_jinja_render(a->source, a->own, trial, &out, NULL);
+    hr_error failure = {.status = HR_ERROR_MEMORY};
+    bool ok = trial && hr_jinja_render(a->source, a->own, trial, &out, &failure);
     const char *first = ok ? strstr(out.bytes, a->opening) : NULL;
-    ok = first && strstr(first, a->closing);
+    *known = first && strstr(first, a->closing);
     json_decref(trial);
     free(out.bytes);
-    return ok;
+    return ok || failure.status != HR_ERROR_MEMORY || hr_text_lacks_memory(a->err);
 }
 
 /* A template that refuses them, drops them or moves them gets them as the user's turns. */
 static bool disguise_late_system(adapter *a) {
-    bool tried = false;
+    bool tried = false, known = false;
     for (size_t i = 1; i < json_array_size(a->messages); i++) {
         json_t *message = json_array_get(a->messages, i);
         if (!has_role(message, "system") || !json_is_string(json_object_get(message, "content")))
             continue;
-        if (!tried && knows_late_system(a)) return true;
+        if (!tried && !try_late_system(a, &known)) return false;
+        if (known) return true;
         tried = true;
         if (!hr_json_put(message, "role", json_string("user"), a->err) ||
             !wrap_content(message, a->opening, a->closing, a->err))
@@ -191,12 +203,12 @@ static bool cut_at_ending(const adapter *a, hr_rendering *out) {
 
 static bool copy_conversation(adapter *a, json_t *request) {
     const json_t *messages = json_object_get(request, "messages");
-    a->variables = json_copy(request);
+    a->variables = hr_json_copy(request);
     a->messages = json_array();
     bool ok = hr_json_put(a->variables, "messages", a->messages, a->err);
     for (size_t i = 0; ok && i < json_array_size(messages); i++)
-        ok = !json_array_append_new(a->messages, json_copy(json_array_get(messages, i))) ||
-             hr_fail(a->err, HR_ERROR_MEMORY, "out of memory for text; close other programs");
+        ok = !json_array_append_new(a->messages, hr_json_copy(json_array_get(messages, i))) ||
+             hr_text_lacks_memory(a->err);
     return ok;
 }
 

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "text/chat.h"
+#include "text/internal.h"
 
 enum {
     LEAST_SYSTEM = 8, /* fewer tokens are only the header of the first turn */
@@ -20,7 +21,7 @@ static bool is_instruction(const json_t *message) {
 static size_t shared_with(json_t *variables, size_t kept, bool reply, const hr_tokenizer *tokenizer,
                           const hr_prompt *prompt) {
     static const char odd_text[] = "\u00a4";
-    json_t *probe = json_copy(variables), *messages = json_array();
+    json_t *probe = hr_json_copy(variables), *messages = json_array();
     for (size_t i = 0; i < kept; i++)
         json_array_append(messages, json_array_get(json_object_get(variables, "messages"), i));
     for (int turn = !reply; turn < 2; turn++)

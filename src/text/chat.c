@@ -39,12 +39,8 @@ bool hr_chat_add(hr_chat *chat, const char *role, const char *text, size_t lengt
 
 bool hr_chat_set(hr_chat *chat, const char *name, const char *json, hr_error *err) {
     if (!hr_utf8_check(hr_span_of(name), err)) return false;
-    json_error_t failure;
-    json_t *value = json_loads(json, JSON_DECODE_ANY | JSON_ALLOW_NUL, &failure);
-    if (!value)
-        return hr_fail(err, HR_ERROR_ARGUMENT,
-                       "the value of %s is not JSON (%s); put a string in double quotes", name,
-                       failure.text);
+    json_t *value = hr_json_load(json, name, err);
+    if (!value) return false;
     if (strcmp(name, "messages") != 0 || json_is_array(value))
         return hr_json_put(chat->variables, name, value, err);
     json_decref(value);

@@ -47,10 +47,35 @@ bool hr_load_templates(hr_tokenizer *tokenizer, const hr_source *source, const j
 bool hr_encode_input(const hr_tokenizer *tokenizer, const hr_input *input, bool bos,
                      hr_token **tokens, size_t *count, hr_error *err);
 
+static inline bool hr_text_lacks_memory(hr_error *err) {
+    return hr_fail(err, HR_ERROR_MEMORY, "out of memory for text; close other programs");
+}
+
+/* A caller's JSON. If memory runs out, jansson gives no reason. */
+static inline json_t *hr_json_load(const char *text, const char *what, hr_error *err) {
+    json_error_t why;
+    json_t *json = json_loads(text, JSON_DECODE_ANY | JSON_ALLOW_NUL, &why);
+    if (json) return json;
+    if (*why.text)
+        hr_set_error(err, HR_ERROR_ARGUMENT, "%s must be JSON: %s", what, why.text);
+    else
+        hr_text_lacks_memory(err);
+    return NULL;
+}
+
+/* NULL if memory runs out, where json_copy would leave members out. */
+static inline json_t *hr_json_copy(json_t *json) {
+    json_t *copy = json_copy(json);
+    if (json_object_size(copy) == json_object_size(json) &&
+        json_array_size(copy) == json_array_size(json))
+        return copy;
+    json_decref(copy);
+    return NULL;
+}
+
 /* Stores `value`, which may be the NULL of a failed allocation, and takes its reference. */
 static inline bool hr_json_put(json_t *object, const char *key, json_t *value, hr_error *err) {
-    return !json_object_set_new(object, key, value) ||
-           hr_fail(err, HR_ERROR_MEMORY, "out of memory for text; close other programs");
+    return !json_object_set_new(object, key, value) || hr_text_lacks_memory(err);
 }
 
 #endif

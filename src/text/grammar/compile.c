@@ -232,7 +232,7 @@ static json_t *take(demand d, const char *keyword) {
 
 /* The first of the list now. The rest stay in the demand, for the next round. */
 static hr_pc all_of(compiler *c, demand d) {
-    json_t *list = json_copy(get(d, "allOf")), *first = json_array_get(list, 0);
+    json_t *list = hr_json_copy(get(d, "allOf")), *first = json_array_get(list, 0);
     c->work += json_array_size(list);
     json_array_remove(list, 0);
     if (!hr_json_put(d.keywords, "allOf", list, &c->program->error)) return HR_DEAD;

@@ -105,7 +105,7 @@ static bool combine(json_t *merged, const char *name, json_t *value, bool strict
         if (strict && !same) return refuse_pair(name, err);
         return hr_json_put(merged, name, json_incref(value), err);
     }
-    json_t *both = json_copy(old);
+    json_t *both = hr_json_copy(old);
     if (both && (lists ? json_array_extend(both, value) : json_object_update(both, value))) {
         json_decref(both);
         both = NULL;
@@ -115,7 +115,7 @@ static bool combine(json_t *merged, const char *name, json_t *value, bool strict
 }
 
 json_t *hr_keywords_merge(json_t *base, json_t *schema, bool strict, hr_error *err) {
-    json_t *merged = base ? json_copy(base) : json_object();
+    json_t *merged = base ? hr_json_copy(base) : json_object();
     const char *shifted = strict ? shifted_keyword(base, schema) : NULL;
     bool ok = merged ? !shifted || refuse_pair(shifted, err)
                      : hr_fail(err, HR_ERROR_MEMORY, "out of memory for a schema");

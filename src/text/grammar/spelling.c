@@ -87,11 +87,14 @@ static hr_pc scalar(const hr_speller *speller, hr_place place, const json_t *val
         length =
             json_dumpb(value, text, sizeof text, JSON_ENCODE_ANY | JSON_REAL_PRECISION(digits));
         json_t *back = json_loadb(text, length, JSON_DECODE_ANY, NULL);
+        if (!back)
+            return hr_program_fail(speller->program, HR_ERROR_MEMORY,
+                                   "out of memory for a grammar");
         bool same = json_equal(back, value);
         json_decref(back);
         if (same) break;
     }
-    hr_pc json = length ? hr_emit_span(speller->program, (hr_span){text, length}, next) : HR_DEAD;
+    hr_pc json = hr_emit_span(speller->program, (hr_span){text, length}, next);
     if (place != HR_PARAMETER || json_is_number(value)) return json;
     const char *python = json_is_null(value) ? "None" : json_is_true(value) ? "True" : "False";
     return hr_emit_fork(speller->program, json, hr_emit_text(speller->program, python, next));

@@ -2,6 +2,7 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "text/internal.h"
 #include "text/reply/reply.h"
 #include "text/reply/schema.h"
 
@@ -55,9 +56,7 @@ static bool parse(const char *text, const char *what, json_t **json, hr_error *e
     if (strnlen(text, MAX_JSON_BYTES + 1) > MAX_JSON_BYTES)
         return hr_fail(err, HR_ERROR_ARGUMENT, "%s may have at most %s of JSON", what,
                        hr_size(MAX_JSON_BYTES).text);
-    json_error_t failure;
-    *json = json_loads(text, JSON_DECODE_ANY | JSON_ALLOW_NUL, &failure);
-    return *json || hr_fail(err, HR_ERROR_ARGUMENT, "%s must be JSON: %s", what, failure.text);
+    return (*json = hr_json_load(text, what, err));
 }
 
 static bool keep_stops(hr_reply *reply, const hr_reply_options *options, hr_error *err) {

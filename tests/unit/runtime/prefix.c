@@ -93,6 +93,9 @@ static int tear_down(void **state) {
     for (size_t i = 0; i < found.gl_pathc; i++)
         unlink(found.gl_pathv[i]);
     globfree(&found);
+    char notes[96];
+    snprintf(notes, sizeof notes, "%s/.hrmodels", r->directory);
+    unlink(notes);
     rmdir(r->directory);
     free(r);
     return 0;
