@@ -3,16 +3,22 @@
 #
 #   make                 builds build/headrace
 #   make run             downloads a small model and streams an answer (MODEL=..., PROMPT=...)
-#   make install         the program, the library and its header (PREFIX=...)
+#   make install         the program, the libraries, the man page and completions (PREFIX=...)
+#   make package         the same as a .deb and a tarball, in build/
 #   make test            the unit tests, then the tests that drive the program (PYTEST_FLAGS=...)
 #   make test-sanitize   the same under ASan and UBSan; test-threads: under TSan
 #   make test-neon       the kernels and the models, built for Arm and run under qemu-user
+#   make fuzz            each parser under libFuzzer (FUZZ_SECONDS=..., FUZZ_TARGETS=...)
+#   make soak            half an hour of unruly clients
+#   make coverage        the lines of src/ that the tests reach
 #   make lint            clang-format, clang-tidy, ruff and mypy; `make format` mends the layout
 
 PREFIX ?= /usr/local
 MODEL ?= hf:HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= In two sentences, how does a water mill work?
 PRESET ?= release
+FUZZ_SECONDS ?= 600
+FUZZ_TARGETS ?= $$(build-fuzz/fuzz)
 APT ?= scripts/install-packages
 export PROMPT
 
@@ -21,6 +27,7 @@ LIBRARIES := liburing-dev libjansson-dev libpcre2-dev libutf8proc-dev libxxhash-
              libcurl4-openssl-dev libssl-dev libedit-dev libevent-dev libcmocka-dev \
              libjpeg-dev libpng-dev libwebp-dev libsndfile1-dev libmpg123-dev libsamplerate0-dev \
              libkissfft-dev
+PACKAGERS := dpkg-dev file
 
 BUILD := $(if $(filter release ci,$(PRESET)),build,build-$(PRESET))
 SYSROOT := build-aarch64/sysroot
@@ -29,7 +36,8 @@ C_FILES = $(shell find include src apps bench examples tests -name '*.[ch]')
 # A sanitizer's report must not pass for the status 1 that a test of bad input expects.
 SANITIZERS := ASAN_OPTIONS=exitcode=99 UBSAN_OPTIONS=exitcode=99:print_stacktrace=1
 
-.PHONY: build configure run install test test-sanitize test-threads test-neon lint format clean
+.PHONY: build configure run installable install package test test-sanitize test-threads test-neon fuzz soak \
+        coverage lint format clean
 .NOTPARALLEL:
 
 build: configure
@@ -42,11 +50,18 @@ configure:
 run: build
 	$(BUILD)/headrace run "$(MODEL)" -p "$$PROMPT" -n 200
 
-install: build
-	cmake --build $(BUILD) --target libheadrace
+installable: configure
+	cmake --build $(BUILD) --target installable
+
+install: installable
 	cmake --install $(BUILD) --prefix "$(PREFIX)"
 
+package: installable
+	@$(APT) $(PACKAGERS)
+	cd $(BUILD) && cpack
+
 test: configure .venv/ready
+	@$(APT) $(PACKAGERS)
 	cmake --build $(BUILD)
 	$(SANITIZERS) ctest --test-dir $(BUILD) --output-on-failure --no-tests=error
 	$(SANITIZERS) $(VENV)/pytest -q --binary=$(BUILD)/headrace $(PYTEST_FLAGS)
@@ -65,6 +80,26 @@ test-neon: .venv/ready $(SYSROOT)
 	$(VENV)/pytest -q --binary=build-aarch64/headrace --emulator="qemu-aarch64 -L $(SYSROOT)" \
 	    tests/test_models.py -k neon
 
+fuzz:
+	@$(APT) $(TOOLS) $(LIBRARIES) clang libclang-rt-dev
+	cmake --preset fuzz --log-level=WARNING >/dev/null
+	cmake --build build-fuzz --target fuzz
+	set -e; for target in $(FUZZ_TARGETS); do \
+	    corpus="$(CURDIR)/build-fuzz/corpus/$$target"; mkdir -p "$$corpus"; \
+	    build-fuzz/fuzz --target=$$target -max_total_time=$(FUZZ_SECONDS) -timeout=30 \
+	        -artifact_prefix="$$corpus-" "$$corpus"; \
+	done
+
+soak: build .venv/ready
+	rm -f $(BUILD)/tiny.gguf
+	$(VENV)/python bench/make_model.py $(BUILD)/tiny.gguf --preset tiny
+	$(VENV)/python bench/soak.py $(BUILD)/tiny.gguf --headrace $(BUILD)/headrace
+
+coverage:
+	@$(APT) gcovr
+	$(MAKE) test PRESET=coverage
+	gcovr build-coverage --filter src/ --delete --sort-uncovered --print-summary
+
 lint: configure .venv/ready
 	@$(APT) clang-format clang-tidy
 	clang-format --dry-run --Werror $(C_FILES)
@@ -79,7 +114,7 @@ format: .venv/ready
 	$(VENV)/ruff format
 
 clean:
-	rm -rf build build-asan build-tsan build-aarch64
+	rm -rf build build-*
 
 .venv/ready: requirements.txt
 	@$(APT) python3-venv

@@ -87,6 +87,20 @@ bool hr_flags_parse(const hr_command *command, char **arguments, hr_settings *se
                     hr_error *err);
 void hr_flags_print_help(const hr_command *command);
 
+typedef struct hr_flag_help {
+    const char *heading; /* only of the first flag under it */
+    const char *name, *value, *help;
+    char letter;
+    unsigned commands;
+    size_t next;
+} hr_flag_help;
+
+/* Steps from zeros through the flags of any of these commands. False after the last. */
+bool hr_flags_next(unsigned commands, hr_flag_help *help);
+
+/* Prints the man page, or a shell's completions. */
+bool hr_cli_manual(const char *form, const hr_command *commands, size_t count, hr_error *err);
+
 /* Finds the name that a mistyped word most likely meant: offer each, then read `best`. */
 typedef struct hr_guess {
     const char *word, *best;

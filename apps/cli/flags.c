@@ -1,4 +1,4 @@
-/* One table of flags, which drives both parsing and help. */
+/* One table of flags, which drives parsing and help, and so the man page and the completions. */
 #include "cli.h"
 
 #include <ctype.h>
@@ -6,7 +6,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/random.h>
+#include <unistd.h>
 
 #define DIGITS "0123456789"
 
@@ -224,7 +224,7 @@ static const flag flags[] = {
 static void set_defaults(hr_settings *settings) {
     double start = hr_cli_now();
     uint32_t seed; /* short enough to retype, and exact in any JSON reader */
-    if (getrandom(&seed, sizeof seed, 0) < 0) seed = (uint32_t)(uint64_t)(start * 1e9);
+    if (getentropy(&seed, sizeof seed) < 0) seed = (uint32_t)(uint64_t)(start * 1e9);
     *settings = (hr_settings){
         .start = start,
         .revision = "main",
@@ -415,18 +415,26 @@ bool hr_flags_parse(const hr_command *command, char **arguments, hr_settings *se
                       command->operand, command->synopsis);
 }
 
+bool hr_flags_next(unsigned commands, hr_flag_help *help) {
+    const char *heading = NULL;
+    for (size_t i = help->next; i < COUNT(flags); i++) {
+        const flag *row = &flags[i];
+        if (row->kind == HEADING) heading = row->help;
+        if (!(row->commands & commands)) continue;
+        *help = (hr_flag_help){heading,       row->name, row->value_name, row->help, row->letter,
+                               row->commands, i + 1};
+        return true;
+    }
+    return false;
+}
+
 void hr_flags_print_help(const hr_command *command) {
     printf("Usage: headrace %s %s %s\n\n%s.\n", command->name, command->operand, command->synopsis,
            command->help);
-    const char *heading = NULL;
-    for (const flag *row = flags; row < flags + COUNT(flags); row++) {
-        if (row->kind == HEADING) heading = row->help;
-        if (!(row->commands & command->bit)) continue;
-        if (heading) printf("\n%s:\n", heading);
-        heading = NULL;
-        int width = row->letter ? printf("  -%c, ", row->letter) : printf("  ");
-        width += printf("%s %s", row->name, row->value_name);
-        if (width >= HELP_COLUMN) putchar('\n');
-        printf("%*s%s\n", width < HELP_COLUMN ? HELP_COLUMN - width : HELP_COLUMN, "", row->help);
+    for (hr_flag_help f = {0}; hr_flags_next(command->bit, &f);) {
+        if (f.heading) printf("\n%s:\n", f.heading);
+        int width = f.letter ? printf("  -%c, ", f.letter) : printf("  ");
+        width += printf("%s %s", f.name, f.value);
+        printf("%*s%s\n", 26 - width, "", f.help);
     }
 }

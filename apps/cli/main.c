@@ -46,7 +46,8 @@ static void print_overview(FILE *stream) {
     for (size_t i = 0; i < COUNT(commands); i++)
         fprintf(stream, "  %-10s%s\n", commands[i].name, commands[i].help);
     fputs("\nMODEL is a GGUF file, a Hugging Face or MLX folder, or hf:ORG/REPO[:FILE].\n"
-          "'headrace COMMAND --help' lists a command's flags; --version prints the version.\n\n"
+          "'headrace COMMAND --help' lists a command's flags; --version prints the version.\n"
+          "--manual man|bash|zsh|fish prints the man page or a shell's completions.\n\n"
           "Example: headrace run hf:HuggingFaceTB/SmolLM2-135M-Instruct -p 'Name a river.'\n",
           stream);
 }
@@ -72,6 +73,8 @@ static bool dispatch(char **arguments, hr_error *err) {
         printf("headrace %s\n", hr_version());
         return true;
     }
+    if (!strcmp(first, "--manual"))
+        return hr_cli_manual(arguments[1], commands, COUNT(commands), err);
     bool help = !strcmp(first, "--help") || !strcmp(first, "-h") || !strcmp(first, "help");
     if (help && !arguments[1]) {
         print_overview(stdout);

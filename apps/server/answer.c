@@ -4,8 +4,8 @@
 
 #include <stdio.h>
 #include <stdlib.h>
-#include <sys/random.h>
 #include <time.h>
+#include <unistd.h>
 
 /* Clients give up on silence. A stream gets an empty event; a plain answer, once an early status
  * is worth less than a live client, its headers and then white space. */
@@ -13,8 +13,7 @@ static const struct timeval stream_silence = {.tv_sec = 4}, plain_silence = {.tv
 
 static void make_id(char id[HR_ID_BYTES]) {
     uint32_t random[3] = {0};
-    if (getrandom(random, sizeof random, 0) < 0)
-        random[0] = (uint32_t)(uint64_t)(hr_cli_now() * 1e9);
+    if (getentropy(random, sizeof random) < 0) random[0] = (uint32_t)(uint64_t)(hr_cli_now() * 1e9);
     snprintf(id, HR_ID_BYTES, "%08x%08x%08x", random[0], random[1], random[2]);
 }
 

@@ -1,7 +1,7 @@
 #include "request.h"
 
 #include <string.h>
-#include <sys/random.h>
+#include <unistd.h>
 
 enum { MAX_STOP_BYTES = 1024, MAX_MODEL_BYTES = 512 };
 
@@ -15,7 +15,7 @@ static void read_sampling(hr_request *request, const json_t *body) {
     hr_sampling *s = &request->sampling;
     int64_t seed = hr_field_integer(body, "seed", INT64_MIN, INT64_MAX, -1, no);
     s->seed = (uint64_t)seed;
-    if (seed == -1 && getrandom(&s->seed, sizeof s->seed, 0) < 0)
+    if (seed == -1 && getentropy(&s->seed, sizeof s->seed) < 0)
         s->seed = (uint64_t)(hr_cli_now() * 1e9);
     s->temperature = (float)hr_field_real(body, "temperature", 0, 1000, s->temperature, no);
     int64_t top_k = hr_field_integer(body, "top_k", -1, INT32_MAX, s->top_k, no);

@@ -6,7 +6,7 @@
 
 #include <stdlib.h>
 #include <string.h>
-#include <sys/eventfd.h>
+#include <unistd.h>
 
 #define CHUNK_SECONDS 5.0        /* at most so long before a newcomer or a departure is seen */
 #define SHARED_CHUNK_SECONDS 0.5 /* while others wait for their next token */
@@ -48,8 +48,13 @@ struct hr_scheduler {
 
 /* ---- Telling the event loop ---------------------------------------------------------------- */
 
+/* A pipe that is full has rung already. */
+static void strike(int bell) {
+    (void)!write(bell, "", 1);
+}
+
 static void ring(hr_scheduler *s) {
-    eventfd_write(s->bell, 1);
+    strike(s->bell);
     s->rung_at = hr_cli_now();
 }
 
@@ -375,7 +380,7 @@ void hr_scheduler_cancel(hr_scheduler *s, hr_task *task) {
         TAILQ_REMOVE(&s->queue, task, link);
         s->queued--;
         task->done = true;
-        eventfd_write(s->bell, 1);
+        strike(s->bell);
     }
     pthread_mutex_unlock(&s->lock);
 }

@@ -27,7 +27,7 @@ typedef struct hr_reading {
     uint64_t prompt_done, prompt_total; /* of the prompts being read */
 } hr_reading;
 
-/* The thread adds to the eventfd `bell` when its phase changes or a task has news. */
+/* The thread writes to the pipe `bell` when its phase changes or a task has news. */
 hr_scheduler *hr_scheduler_create(hr_model *model, const hr_server_options *options, int bell);
 void hr_scheduler_start(hr_scheduler *scheduler);
 

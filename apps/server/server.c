@@ -3,9 +3,9 @@
 
 #include "terminal.h"
 
+#include <fcntl.h>
 #include <signal.h>
 #include <stdlib.h>
-#include <sys/eventfd.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -17,7 +17,7 @@ struct hr_server {
     struct event_base *base;
     hr_http *http;
     hr_site site;
-    int bell;
+    int bell[2]; /* a pipe */
     struct event *rung, *terminated, *interrupted, *overdue;
     hr_phase phase;
 };
@@ -55,7 +55,9 @@ static void on_signal(evutil_socket_t number, short what, void *user) {
 static void on_bell(evutil_socket_t bell, short what, void *user) {
     (void)what;
     hr_server *server = user;
-    eventfd_read(bell, &(eventfd_t){0});
+    char rings[256];
+    while (read(bell, rings, sizeof rings) == sizeof rings) {
+    }
     hr_reading now = hr_scheduler_read(server->site.answers.scheduler, NULL);
     hr_answers_advance(&server->site.answers);
     if (now.phase == server->phase) return;
@@ -77,8 +79,8 @@ static struct event *watch(hr_server *server, int what, short kind, event_callba
 hr_server *hr_server_create(const hr_server_options *options, hr_error *err) {
     hr_server *server = hr_cli_alloc(1, sizeof *server);
     server->options = options;
-    server->bell = eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC);
-    server->base = server->bell < 0 ? NULL : event_base_new();
+    server->bell[0] = server->bell[1] = -1;
+    server->base = pipe2(server->bell, O_NONBLOCK | O_CLOEXEC) ? NULL : event_base_new();
     if (server->base)
         server->http = hr_http_listen(server->base, options, hr_route, &server->site, err);
     else
@@ -91,7 +93,8 @@ hr_server *hr_server_create(const hr_server_options *options, hr_error *err) {
 void hr_server_destroy(hr_server *server) {
     hr_http_free(server->http);
     if (server->base) event_base_free(server->base);
-    if (server->bell >= 0) close(server->bell);
+    for (size_t end = 0; end < COUNT(server->bell); end++)
+        if (server->bell[end] >= 0) close(server->bell[end]);
     free(server);
 }
 
@@ -113,14 +116,14 @@ static void serve(hr_server *server) {
 
 bool hr_server_run(hr_server *server, hr_model *model, hr_error *err) {
     const hr_server_options *options = server->options;
-    hr_scheduler *scheduler = hr_scheduler_create(model, options, server->bell);
+    hr_scheduler *scheduler = hr_scheduler_create(model, options, server->bell[1]);
     hr_model_info info = hr_scheduler_read(scheduler, NULL).info;
     server->site = (hr_site){
         .served = {options, hr_model_tokenizer(model, NULL), info.vocabulary, info.context},
         .answers = {.base = server->base, .scheduler = scheduler, .options = options},
         .started = time(NULL)};
     signal(SIGPIPE, SIG_IGN);
-    server->rung = watch(server, server->bell, EV_READ, on_bell);
+    server->rung = watch(server, server->bell[0], EV_READ, on_bell);
     server->terminated = watch(server, SIGTERM, EV_SIGNAL, on_signal);
     server->interrupted = watch(server, SIGINT, EV_SIGNAL, on_signal);
     server->overdue = hr_cli_need(evtimer_new(server->base, on_overdue, server));

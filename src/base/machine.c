@@ -6,6 +6,9 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/auxv.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #define UNKNOWN UINT64_MAX
 
@@ -152,3 +155,24 @@ uint64_t hr_steady_resident_bytes(void) {
 uint64_t hr_peak_resident_bytes(void) {
     return or_zero(read_number("", "proc/self/status", "VmHWM:")) * HR_KIB;
 }
+
+void hr_trim_heap(void) {
+#ifdef __GLIBC__
+    malloc_trim(0);
+#endif
+}
+
+#if defined(__x86_64__)
+
+bool hr_request_amx(void) {
+    enum { REQUEST_PERMISSION = 0x1023, TILE_DATA = 18 };
+    return syscall(SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA) == 0;
+}
+
+#elif defined(__aarch64__)
+
+bool hr_has_dot_product(void) {
+    return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+}
+
+#endif

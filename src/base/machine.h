@@ -18,4 +18,14 @@ uint64_t hr_peak_resident_bytes(void);
  */
 uint64_t hr_steady_resident_bytes(void);
 
+/* Gives the heap's free pages back to the system. */
+void hr_trim_heap(void);
+
+#if defined(__x86_64__)
+/* Linux gives a process AMX's registers only on request. */
+bool hr_request_amx(void);
+#elif defined(__aarch64__)
+bool hr_has_dot_product(void);
+#endif
+
 #endif

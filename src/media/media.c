@@ -1,9 +1,9 @@
-#include <malloc.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <xxhash.h>
 
+#include "base/machine.h"
 #include "media/picture.h"
 #include "media/sound.h"
 
@@ -125,9 +125,7 @@ hr_media_part hr_media_get_part(const hr_media *media, uint32_t index) {
 bool hr_media_decode(const hr_media *media, float *features, void *scratch, hr_error *err) {
     bool ok = media->kind == HR_MEDIA_IMAGE ? hr_picture_decode(media, features, scratch, err)
                                             : hr_sound_decode(media, features, scratch, err);
-#ifdef __GLIBC__
-    malloc_trim(0); /* what the libraries freed must be gone before the scratch is repaid */
-#endif
+    hr_trim_heap(); /* what the libraries freed must be gone before the scratch is repaid */
     if (!ok && media->name[0]) hr_prefix_error(err, "%s", media->name);
     return ok;
 }

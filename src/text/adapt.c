@@ -5,7 +5,7 @@
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <sys/random.h>
+#include <unistd.h>
 
 #include "text/internal.h"
 
@@ -214,7 +214,7 @@ static bool copy_conversation(adapter *a, json_t *request) {
 
 static void choose_marks(adapter *a) {
     uint64_t secret;
-    if (getrandom(&secret, sizeof secret, 0) < 0) secret = (uint64_t)(hr_now() * 1e9);
+    if (getentropy(&secret, sizeof secret) < 0) secret = (uint64_t)(hr_now() * 1e9);
     snprintf(a->opening, sizeof a->opening, OPEN "%016" PRIx64, secret);
     snprintf(a->closing, sizeof a->closing, "z%016" PRIx64 CLOSE, secret);
     snprintf(a->calling, sizeof a->calling, "x%016" PRIx64, secret);

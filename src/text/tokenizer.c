@@ -1,7 +1,7 @@
 /* A tokenizer's life, and what it knows of single tokens. */
-#include <malloc.h>
 #include <stdlib.h>
 
+#include "base/machine.h"
 #include "text/internal.h"
 
 static bool load(hr_tokenizer *tokenizer, const hr_source *source, hr_error *err) {
@@ -32,9 +32,7 @@ hr_tokenizer *hr_tokenizer_load(const hr_source *source, hr_error *err) {
         hr_tokenizer_close(tokenizer);
         tokenizer = NULL;
     }
-#ifdef __GLIBC__
-    malloc_trim(0); /* the tree of tokenizer.json was many times the size of what we keep */
-#endif
+    hr_trim_heap(); /* the tree of tokenizer.json was many times the size of what we keep */
     return tokenizer;
 }
 

@@ -1,6 +1,6 @@
 /* Chooses the instruction set at run time. */
 #include "backend/cpu/kernels.h"
-#include "base/base.h"
+#include "base/machine.h"
 
 #include <stdio.h>
 #include <strings.h>
@@ -12,8 +12,6 @@ static bool always(void) {
 #if defined(__x86_64__)
 
 #include <cpuid.h>
-#include <sys/syscall.h>
-#include <unistd.h>
 
 static bool has_avx2(void) {
     unsigned a, b, c, d;
@@ -27,20 +25,11 @@ static bool has_avx512(void) {
            __builtin_cpu_supports("avx512vnni");
 }
 
-/* Linux gives a process AMX's registers only on request. */
 static bool has_amx(void) {
-    enum { TILE_AND_INT8 = 3 << 24, REQUEST_PERMISSION = 0x1023, TILE_DATA = 18 };
+    enum { TILE_AND_INT8 = 3 << 24 };
     unsigned a, b, c, d;
     return __get_cpuid_count(7, 0, &a, &b, &c, &d) && (d & TILE_AND_INT8) == TILE_AND_INT8 &&
-           syscall(SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA) == 0;
-}
-
-#elif defined(__aarch64__)
-
-#include <sys/auxv.h>
-
-static bool has_dot_product(void) {
-    return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+           hr_request_amx();
 }
 
 #endif
@@ -57,7 +46,7 @@ static const struct level {
     {"avx512", has_avx512, hr_avx512_kernels},
     {"amx", has_amx, hr_amx_kernels},
 #elif defined(__aarch64__)
-    {"neon", has_dot_product, hr_neon_kernels},
+    {"neon", hr_has_dot_product, hr_neon_kernels},
 #endif
 };
 
