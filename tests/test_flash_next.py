@@ -151,7 +151,7 @@ def test_norms_that_could_be_either(export, refused, headrace):
     refused("drop --norms", MODELS / "llama" / "hf", "--norms", "raw", status=2)
 
 
-def test_a_table_in_fp8(export, logits, tmp_path):
+def test_a_table_in_fp8(export, logits, headrace, tmp_path):
     """Codes 48 to 63 are 0.5 to 1.875, and the top bit is the sign."""
     rng, scale = np.random.default_rng(0), np.float32(0.25)
     codes = rng.integers(48, 64, (432, 12), np.uint8) | rng.integers(0, 2, (432, 12), np.uint8) << 7
@@ -171,6 +171,8 @@ def test_a_table_in_fp8(export, logits, tmp_path):
     )
     table = write_gguf(tmp_path / "table.gguf", {TABLE: values.astype(np.float32) * scale})
     assert np.array_equal(logits(model), logits(FIXTURE / "hf", "--table", table))
+    headrace("quantize", model, "--type", "F32", "-o", tmp_path / "one.gguf")
+    assert divergence(logits(model), logits(tmp_path / "one.gguf")) < 1e-9
 
 
 def write_gguf(path, tensors, fields=None):
@@ -193,13 +195,17 @@ def read_gguf():
     return tensors, {key: (f.contents(), f.types) for key, f in kept.items()}
 
 
-def test_the_table_in_a_file_of_its_own(export, logits, refused, tmp_path):
+def test_the_table_in_a_file_of_its_own(export, logits, refused, headrace, tmp_path):
     tensors, fields = read_gguf()
     rows, count = tensors.pop(TABLE), (2, [gguf.GGUFValueType.UINT16])
     model = write_gguf(tmp_path / "rest.gguf", tensors, fields)
     shard = write_gguf(tmp_path / "a-00002-of-00002.gguf", {TABLE: rows}, {"split.count": count})
     assert matches(logits(model, "--table", shard))
     assert matches(logits(export(take_table), "--table", shard))
+    for source in model, tmp_path / "model":
+        out = ["-o", tmp_path / "out.gguf", "--force"]
+        headrace("quantize", source, "--type", "F32", "--table", shard, *out)
+        assert matches(logits(out[1], "--table", shard))
     refused(f"lacks the n-gram table, {TABLE}", model)
     refused("absent.gguf", model, "--table", tmp_path / "absent.gguf")
     refused("rest.gguf holds no n-gram table", model, "--table", model)

@@ -13,6 +13,8 @@ import pytest
 
 MODELS = Path(__file__).parent / "fixtures" / "models"
 MOE = MODELS / "qwen3_5_moe"
+# Neither engine heeds the first two, and the converter writes an interval of 4 for any model.
+LOOSE_KEYS = ("ggml.scores", "ggml.mask_token_id", "qwen4exp.full_attention_interval")
 TEXT = " ".join(f"the {n * 7919 % 1000} rivers in a thin land are there" for n in range(24))
 
 
@@ -46,7 +48,9 @@ def kl_from(headrace, reference, model, *flags):
     return json.loads(done.stdout)["kl_mean"]
 
 
-@pytest.mark.parametrize("name", ["llama3", "granitemoe", "qwen3", "qwen3_5_moe"])
+@pytest.mark.parametrize(
+    "name", ["llama3", "granitemoe", "qwen3", "qwen3_5_moe", "qwen4_exp", "gemma4"]
+)
 def test_a_folder_becomes_what_the_converter_makes_of_it(headrace, out, name):
     headrace("quantize", MODELS / name / "hf", "--type", "F32", "-o", out)
     ours, theirs = gguf.GGUFReader(out), gguf.GGUFReader(MODELS / name / "model.gguf")
@@ -55,20 +59,21 @@ def test_a_folder_becomes_what_the_converter_makes_of_it(headrace, out, name):
     for tensor in theirs.tensors:
         np.testing.assert_allclose(values_of(made[tensor.name]), values_of(tensor), rtol=1e-6)
     for key, field in theirs.fields.items():
-        if not key.startswith(("GGUF.", "general.")):
+        if not key.startswith(("GGUF.", "general.")) and not key.endswith(LOOSE_KEYS):
             assert ours.fields[key].contents() == field.contents(), key
     assert kl_from(headrace, MODELS / name / "hf", out) < 1e-9
 
 
-@pytest.mark.parametrize("name", ["fp8/hf", "qwen3_moe/model-00002-of-00003.gguf", "llama/hf"])
+@pytest.mark.parametrize("name", ["fp8/hf", "qwen3_moe/model-00002-of-00003.gguf", "llama/hf", "gemma4_moe/hf"])
 def test_other_sources_keep_their_logits(headrace, out, name):
     headrace("quantize", MODELS / name, "--type", "F32", "-o", out)
     assert kl_from(headrace, MODELS / name, out) < 1e-9
 
 
-def test_mlx_keeps_its_logits_but_for_the_rounding_of_inputs(headrace, out):
-    headrace("quantize", MODELS / "mlx_mixed" / "mlx", "--type", "F32", "-o", out)
-    assert kl_from(headrace, MODELS / "mlx_mixed" / "mlx", out) < 0.02
+@pytest.mark.parametrize("name", ["mlx_mixed", "mlx_gemma4", "mlx_qwen4_exp"])
+def test_mlx_keeps_its_logits_but_for_the_rounding_of_inputs(headrace, out, name):
+    headrace("quantize", MODELS / name / "mlx", "--type", "F32", "-o", out)
+    assert kl_from(headrace, MODELS / name / "mlx", out) < 0.02
 
 
 @pytest.mark.parametrize("name", sorted(p.parent.name for p in MODELS.glob("*/model.gguf")))
@@ -210,4 +215,5 @@ def test_shrink_fills_the_size(headrace, out, text, kibibytes):
 def test_shrink_names_the_smallest_size_and_reaches_it_by_pruning(headrace, out, text):
     words = ["shrink", MOE / "hf", "-f", text, "-o", out, "--json", "--to"]
     least = headrace(*words, "10K", status=2).stderr.split("--to ")[1].split()[0]
-    assert json.loads(headrace(*words, least).stdout)["experts"] == 3
+    report = json.loads(headrace(*words, least).stdout)
+    assert report["experts"] == 3 and report["bytes"] > 0.97 * 1024 * int(least.rstrip("K"))

@@ -5,9 +5,6 @@
 #include "format/listing.h"
 #include "format/settings.h"
 
-/* Refuses a family with a trait that nothing here knows how to write. */
-bool hr_check_convertible(const hr_settings *settings, hr_error *err);
-
 void hr_set_orders(const hr_family *family, const hr_geometry *geometry, hr_listed *tensor);
 
 /* Writes the keys of the geometry, and sets the listing's rope_divisors if a GGUF needs them.

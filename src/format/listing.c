@@ -124,7 +124,15 @@ static uint32_t mlx_bits(const hr_source *source, const hr_raw_tensor *raw) {
     return count >= 2 && count <= 8 ? (uint32_t)count : 4;
 }
 
-static hr_shape folder_shape(const lister *l, const hr_raw_tensor *raw, hr_role role) {
+/* Of one of two matrices that a folder may store as one. */
+static uint32_t rows_of_part(const hr_geometry *g, const hr_naming *naming) {
+    bool top = naming->role == HR_ROLE_TOP;
+    if (strstr(naming->name, "indexer")) return (top ? g->index.heads : 1) * g->index.head_size;
+    return top ? g->stream_rank : g->streams;
+}
+
+static hr_shape folder_shape(const lister *l, const hr_raw_tensor *raw, const hr_naming *naming) {
+    hr_role role = naming->role;
     uint64_t values;
     hr_shape_count(&raw->shape, &values);
     uint32_t last = 1;
@@ -135,6 +143,7 @@ static hr_shape folder_shape(const lister *l, const hr_raw_tensor *raw, hr_role 
     if (role == HR_ROLE_ONE_EXPERT) return (hr_shape){3, {experts, rows, cols}};
     if (role == HR_ROLE_STACK || is_fused(role))
         return (hr_shape){3, {experts, rows / experts / (is_fused(role) ? 2 : 1), cols}};
+    if (role == HR_ROLE_TOP || role == HR_ROLE_BOTTOM) rows = rows_of_part(l->geometry, naming);
     return rows > 1 ? (hr_shape){2, {rows, cols}} : (hr_shape){1, {cols}};
 }
 
@@ -146,12 +155,13 @@ static bool list_if_stored(lister *l, int layer, const hr_naming *naming) {
         strncmp(naming->name, "nextn.", strlen("nextn.")) == 0; /* whose "norm" is another */
     if (!raw || (of_head && layer != (int)l->geometry->layers)) return true;
     char name[HR_MAX_NAME + 1];
-    bool bare = naming->role == HR_ROLE_LOG_DECAY || hr_ends_with(naming->gguf, ".bias");
+    bool bare = naming->role == HR_ROLE_LOG_DECAY || hr_ends_with(naming->gguf, ".bias") ||
+                hr_ends_with(naming->gguf, ".scale");
     int at = layer == HR_NO_LAYER ? 0 : snprintf(name, sizeof name, "blk.%d.", layer);
     snprintf(name + at, sizeof name - (size_t)at, "%s%s", naming->gguf, bare ? "" : WEIGHT);
 
     hr_listed t;
-    hr_describe_tensor(l->geometry, name, folder_shape(l, raw, found->role), &t);
+    hr_describe_tensor(l->geometry, name, folder_shape(l, raw, found), &t);
     hr_set_orders(l->settings.family, l->geometry, &t);
     t.catalogue_name = naming->name;
     return (t.kind == HR_KIND_EXPERTS ? hr_catalogue_expert(catalogue, layer, naming->name, 0,
@@ -170,17 +180,30 @@ static bool list_divisors(lister *l) {
     return add(l, &t);
 }
 
-/* The layer after the trunk's last is the draft head's. */
+/* A table that the user named stays in its own file. */
+static bool list_table(lister *l) {
+    const hr_sharded_table *table = hr_catalogue_ngrams(l->listing->catalogue);
+    if (!table->count || l->source->table.name) return true;
+    hr_listed t;
+    hr_describe_tensor(l->geometry, HR_GGUF_TABLE,
+                       (hr_shape){2, {table->rows, l->geometry->ngram.row_size}}, &t);
+    t.first = table->shards->tensor;
+    t.table = table;
+    return add(l, &t);
+}
+
+/* The layer after the trunk's last is the draft head's. With streams, that has a file of its own.
+ */
 static bool list_folder(lister *l, hr_gguf_writer *keys) {
-    if (!hr_settings_open(&l->settings, l->source, l->err) ||
-        !hr_check_convertible(&l->settings, l->err))
-        return false;
-    for (int layer = HR_NO_LAYER; layer <= (int)l->geometry->layers; layer++)
+    if (!hr_settings_open(&l->settings, l->source, l->err)) return false;
+    int last = (int)l->geometry->layers - (l->geometry->streams ? 1 : 0);
+    for (int layer = HR_NO_LAYER; layer <= last; layer++)
         for (const hr_naming *row = hr_namings; row->name; row++)
             if (row == gguf_naming(l->settings.family, row->name) && !list_if_stored(l, layer, row))
                 return false;
     hr_convert_settings(&l->settings, l->listing, keys);
-    return !l->settings.failed && (l->listing->rope_divisors[0] == 0 || list_divisors(l));
+    return !l->settings.failed && (l->listing->rope_divisors[0] == 0 || list_divisors(l)) &&
+           list_table(l);
 }
 
 /* ---- Either -------------------------------------------------------------------------------- */

@@ -2,8 +2,8 @@
 #ifndef HR_FORMAT_LISTING_H
 #define HR_FORMAT_LISTING_H
 
-#include "format/catalogue.h"
 #include "format/gguf_writer.h"
+#include "format/ngram.h"
 
 /* What a tensor is to those who shrink a model. */
 typedef enum hr_kind {
@@ -42,6 +42,7 @@ typedef struct hr_listed {
     hr_order row_order, col_order;
     const char *catalogue_name; /* by which a folder's other items are found */
     bool computed;              /* no file holds it: its values are the listing's rope_divisors */
+    const hr_sharded_table *table; /* if not NULL, the rows lie in its shards */
 } hr_listed;
 
 typedef struct hr_listing {

@@ -94,7 +94,7 @@ static double row_share(const hr_model *model) {
     return model->plan.resident ? 0.45 : 0.8;
 }
 
-static bool amend_source(hr_source *source, const hr_model_options *o, hr_error *err) {
+bool hr_amend_source(hr_source *source, const hr_model_options *o, hr_error *err) {
     static const char *const names[] = {"auto", "raw", "shifted", NULL};
     int norms;
     if (!hr_choose("--norms", o->norms, names, "auto, raw or shifted", &norms, err)) return false;
@@ -179,7 +179,7 @@ static bool open_model(hr_model *model, const char *path, const hr_model_options
     uint64_t peak_before = hr_peak_resident_bytes();
     if (!check_options(model, o, err) || !check_drafting(&model->drafting, o, err) ||
         !(model->source = hr_source_open_packed(path, o->pack, err)) ||
-        !amend_source(model->source, o, err) ||
+        !hr_amend_source(model->source, o, err) ||
         !(model->catalogue = hr_catalogue_open(model->source, err)))
         return false;
     model->geometry = hr_catalogue_geometry(model->catalogue);

@@ -64,4 +64,7 @@ bool hr_workspace_reserve(hr_model *model, uint32_t *rows, uint32_t least, hr_er
 /* Gives the workspace back to the expert cache, if it holds batches of more than `rows`. */
 void hr_workspace_trim(hr_model *model, uint32_t rows);
 
+/* Heeds the options' norms and table. */
+bool hr_amend_source(hr_source *source, const hr_model_options *o, hr_error *err);
+
 #endif

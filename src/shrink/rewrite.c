@@ -5,6 +5,7 @@
 #include "base/machine.h"
 #include "base/pages.h"
 #include "format/mix.h"
+#include "runtime/model.h"
 #include "shrink/rewriter.h"
 #include "text/save_gguf.h"
 
@@ -47,6 +48,7 @@ static bool check_model(const char *path, const hr_model_options *given, hr_erro
     o.reader = given->reader;
     o.draft = "off";
     o.table = given->table;
+    o.norms = given->norms;
     hr_model *model = hr_model_open(path, &o, err);
     hr_model_close(model);
     return model;
@@ -57,9 +59,11 @@ static bool open_rewriter(hr_rewriter *r, const char *path, const hr_model_optio
     uint64_t peak_before = hr_peak_resident_bytes();
     uint32_t threads = o->threads ? o->threads : hr_usable_cores("");
     r->encoder = hr_find_encoder(o->isa);
+    r->table = o->table;
     r->progress = o->progress;
     r->progress_user = o->progress_user;
     return check_model(path, o, err) && (r->source = hr_source_open(path, err)) &&
+           hr_amend_source(r->source, o, err) &&
            (r->catalogue = hr_catalogue_open(r->source, err)) &&
            hr_listing_make(&r->listing, r->source, r->catalogue, &r->header, err) &&
            (hr_source_format(r->source) == HR_FORMAT_GGUF ||
@@ -176,7 +180,7 @@ uint64_t hr_rewriter_bytes(hr_rewriter *rewriter, const hr_recipe *recipe) {
     hr_gguf_clear_tensors(header);
     for (const hr_listed *t = listing->tensors; t < listing->tensors + listing->count; t++) {
         hr_shape shape = t->shape;
-        if (hr_recipe_kept(recipe, t)) shape.size[0] = recipe->keep;
+        if (hr_recipe_prunes(recipe, t)) shape.size[0] = recipe->keep;
         hr_gguf_add_tensor(header, t->name, hr_recipe_type(recipe, listing, t), &shape);
     }
     return hr_gguf_file_bytes(header);
@@ -190,7 +194,8 @@ bool hr_rewriter_write(hr_rewriter *rewriter, const hr_recipe *recipe, hr_output
         !hr_write_tensors(rewriter, recipe, output, err))
         return false;
     if (hr_source_format(rewriter->source) == HR_FORMAT_GGUF ||
-        check_model(hr_output_draft(output), &(hr_model_options){.threads = 1}, err))
+        check_model(hr_output_draft(output),
+                    &(hr_model_options){.threads = 1, .table = rewriter->table}, err))
         return true;
     hr_prefix_error(err, "%s cannot be written as GGUF", hr_source_path(rewriter->source));
     return false;

@@ -24,8 +24,9 @@ typedef struct hr_recipe {
     const hr_imatrix *imatrix;
 } hr_recipe;
 
-/* Reads the headers and the tokenizer. Heeds memory, threads, isa, reader, buffered and progress,
- * which counts the bytes of a write as HR_STAGE_WRITE. Holds large memory only during a call. */
+/* Reads the headers and the tokenizer. Heeds memory, threads, isa, reader, buffered, norms, table
+ * and progress, which counts the bytes of a write as HR_STAGE_WRITE. Holds large memory only during
+ * a call. */
 hr_rewriter *hr_rewriter_open(const char *path, const hr_model_options *options, hr_error *err);
 void hr_rewriter_close(hr_rewriter *rewriter);
 
@@ -40,7 +41,7 @@ hr_output *hr_rewriter_create_output(const hr_rewriter *rewriter, const char *pa
 /* As hr_imatrix_open, and refuses the matrix of another model. */
 hr_imatrix *hr_rewriter_open_imatrix(const hr_rewriter *rewriter, const char *path, hr_error *err);
 
-/* The exact size of the file. */
+/* The exact size of the file. The recipe needs no `kept` yet. */
 uint64_t hr_rewriter_bytes(hr_rewriter *rewriter, const hr_recipe *recipe);
 
 /* Decodes `count` rows of one item, from row `first`. */

@@ -11,6 +11,7 @@ struct hr_rewriter {
     hr_catalogue *catalogue;
     hr_listing listing;
     hr_gguf_writer header; /* the model's keys, and the last recipe's tensors */
+    const char *table;     /* the file of an n-gram table that stays apart, or NULL */
     hr_reader *reader;
     hr_pool *pool;
     hr_encoder *encoder;
@@ -30,12 +31,9 @@ static inline hr_type hr_recipe_type(const hr_recipe *recipe, const hr_listing *
     return recipe->types ? recipe->types[tensor - listing->tensors] : hr_kept_type(tensor);
 }
 
-/* The experts of which a tensor keeps the items or the rows, or NULL for all. */
-static inline const uint32_t *hr_recipe_kept(const hr_recipe *recipe, const hr_listed *tensor) {
+static inline bool hr_recipe_prunes(const hr_recipe *recipe, const hr_listed *tensor) {
     bool routed = tensor->kind == HR_KIND_EXPERTS || tensor->kind == HR_KIND_ROUTER;
-    return recipe->keep && routed && tensor->layer != HR_NO_LAYER
-               ? recipe->kept + (size_t)tensor->layer * recipe->keep
-               : NULL;
+    return recipe->keep && routed && tensor->layer != HR_NO_LAYER;
 }
 
 #endif

@@ -134,8 +134,10 @@ static bool write_plan(job *j, uint32_t keep, hr_output *output) {
 }
 
 static bool score(job *j, const hr_output *output, hr_scores *scores) {
-    hr_model *model =
-        hr_corpus_open_model(&j->held_out, hr_output_draft(output), j->engine, j->err);
+    hr_model_options engine = HR_INIT(hr_model_options);
+    if (j->engine && !hr_take_sized(&engine, j->engine, "hr_model_options", j->err)) return false;
+    engine.norms = NULL; /* that told how to read the input */
+    hr_model *model = hr_corpus_open_model(&j->held_out, hr_output_draft(output), &engine, j->err);
     bool ok = model && hr_baseline_compare(j->baseline, model, scores, j->err);
     hr_model_close(model);
     return ok;

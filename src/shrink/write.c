@@ -46,7 +46,9 @@ size_t hr_write_memory(const hr_listing *listing) {
 
 static bool start_next(writer *w) {
     const hr_listed *t = w->next.tensor;
-    const uint32_t *kept = hr_recipe_kept(w->recipe, t);
+    const uint32_t *kept = hr_recipe_prunes(w->recipe, t)
+                               ? w->recipe->kept + (size_t)t->layer * w->recipe->keep
+                               : NULL;
     bool by_item = kept && t->kind == HR_KIND_EXPERTS, by_row = kept && !by_item;
     uint32_t items = by_item ? w->recipe->keep : t->items,
              rows = by_row ? w->recipe->keep : t->rows;

@@ -7,12 +7,20 @@
 
 #include "text/internal.h"
 
-enum { TYPE_NORMAL = 1, TYPE_CONTROL = 3, TYPE_USER_DEFINED, TYPE_UNUSED };
+enum { TYPE_NORMAL = 1, TYPE_CONTROL = 3, TYPE_USER_DEFINED, TYPE_UNUSED, TYPE_BYTE };
+enum { SPELLED_BYTES = 3 * HR_MAX_TOKEN_BYTES + 1 };
 
-/* Writes up to two bytes for each of the token's, and returns the end. */
+static char *spell_characters(hr_span text, char *out) {
+    for (size_t i = 0; i < text.length; i++)
+        out = text.bytes[i] == ' ' ? stpcpy(out, HR_SPACE_MARK) : mempcpy(out, text.bytes + i, 1);
+    return out;
+}
+
+/* Returns the end. */
 static char *spell(const hr_vocab *vocab, hr_token token, char *out) {
     hr_span text = hr_vocab_bytes(vocab, token);
     if (!(vocab->flags[token] & HR_TOKEN_PLAIN)) return mempcpy(out, text.bytes, text.length);
+    if (vocab->of_characters) return spell_characters(text, out);
     for (size_t i = 0; i < text.length; i++) {
         unsigned letter = (uint8_t)text.bytes[i]; /* the inverse of vocab.c's byte_of_letter */
         if (letter <= 32)
@@ -27,24 +35,42 @@ static char *spell(const hr_vocab *vocab, hr_token token, char *out) {
     return out;
 }
 
+/* llama.cpp finds Gemma's thoughts and calls in the text, from which it drops control tokens. */
+static bool must_show(const hr_vocab *vocab, hr_span text) {
+    static const char *const names[] = {"<|channel>",   "<channel|>",       "<|tool_call>",
+                                        "<tool_call|>", "<|tool_response>", "<tool_response|>",
+                                        "<|\"|>"};
+    for (size_t i = 0; vocab->of_characters && i < HR_COUNT(names); i++)
+        if (hr_span_equal(text, hr_span_of(names[i]))) return true;
+    return false;
+}
+
 static int type_of(const hr_vocab *vocab, hr_token token) {
-    unsigned flags = hr_vocab_has(vocab, token) ? vocab->flags[token] : 0;
+    if (!hr_vocab_has(vocab, token)) return TYPE_UNUSED;
+    unsigned flags = vocab->flags[token];
+    hr_span text = hr_vocab_bytes(vocab, token);
     if (flags & HR_TOKEN_PLAIN) return TYPE_NORMAL;
-    if (flags & HR_TOKEN_CONTROL) return TYPE_CONTROL;
-    return flags & HR_TOKEN_ADDED ? TYPE_USER_DEFINED : TYPE_UNUSED;
+    if (flags & HR_TOKEN_CONTROL && !must_show(vocab, text)) return TYPE_CONTROL;
+    if (flags & HR_TOKEN_ADDED) return TYPE_USER_DEFINED;
+    return text.length == 1 && vocab->byte_token[(uint8_t)*text.bytes] == token ? TYPE_BYTE
+                                                                                : TYPE_UNUSED;
+}
+
+static size_t name_token(const hr_vocab *vocab, hr_token token, char *out) {
+    int type = type_of(vocab, token);
+    if (type == TYPE_UNUSED) return (size_t)snprintf(out, SPELLED_BYTES, "[PAD%d]", token);
+    if (type != TYPE_BYTE) return (size_t)(spell(vocab, token, out) - out);
+    return (size_t)snprintf(out, SPELLED_BYTES, "<0x%02X>",
+                            (uint8_t)*hr_vocab_bytes(vocab, token).bytes);
 }
 
 /* llama.cpp wants a token for each row of the embedding. */
 static void save_vocab(const hr_vocab *vocab, uint32_t rows, hr_gguf_writer *keys) {
-    char text[4 * HR_MAX_TOKEN_BYTES + 1];
+    char text[2 * SPELLED_BYTES];
     rows = HR_MAX(rows, vocab->count);
     hr_gguf_put_array(keys, "tokenizer.ggml.tokens", HR_GGUF_STRING, rows);
-    for (hr_token token = 0; token < (hr_token)rows; token++) {
-        char *end = type_of(vocab, token) == TYPE_UNUSED
-                        ? text + snprintf(text, sizeof text, "[PAD%d]", token)
-                        : spell(vocab, token, text);
-        hr_gguf_add_text(keys, text, (size_t)(end - text));
-    }
+    for (hr_token token = 0; token < (hr_token)rows; token++)
+        hr_gguf_add_text(keys, text, name_token(vocab, token, text));
     hr_gguf_put_array(keys, "tokenizer.ggml.token_type", HR_GGUF_I32, rows);
     for (hr_token token = 0; token < (hr_token)rows; token++)
         hr_gguf_add_int(keys, HR_GGUF_I32, type_of(vocab, token));
@@ -79,7 +105,8 @@ static void save_specials(const hr_tokenizer *tokenizer, hr_gguf_writer *keys) {
     size_t used = eos != HR_NO_TOKEN;
     for (hr_token id = 0; hr_vocab_has(&tokenizer->vocab, id) && used < HR_COUNT(stops); id++)
         if (id != eos && hr_token_is_stop(tokenizer, id)) save_id(keys, stops[used++], id);
-    hr_gguf_put_bool(keys, "tokenizer.ggml.add_bos_token", tokenizer->add_bos);
+    hr_gguf_put_bool(keys, "tokenizer.ggml.add_bos_token",
+                     tokenizer->add_bos || tokenizer->vocab.of_characters);
 }
 
 static void save_template(const hr_tokenizer *tokenizer, const char *name, const char *key,
@@ -97,19 +124,29 @@ static void save_sampling(const hr_sampling *s, hr_gguf_writer *keys) {
         hr_gguf_put_f32(keys, "general.sampling.penalty_repeat", s->repeat_penalty);
 }
 
-static bool save(const hr_tokenizer *tokenizer, uint32_t rows, hr_gguf_writer *keys,
-                 hr_error *err) {
+static bool save_kind(const hr_tokenizer *tokenizer, hr_gguf_writer *keys, hr_error *err) {
+    const char *model = tokenizer->vocab.of_characters ? "gemma4" : "gpt2";
+    hr_gguf_put_text(keys, "tokenizer.ggml.model", model, strlen(model));
+    if (tokenizer->vocab.of_characters) {
+        hr_gguf_put_bool(keys, "tokenizer.ggml.add_space_prefix", false);
+        return true;
+    }
     const char *pre = hr_gguf_pre_tokenizer(tokenizer);
     if (!pre)
         return hr_fail(err, HR_ERROR_UNSUPPORTED,
                        "%s/tokenizer.json has a pre-tokenizer that GGUF has no known name for; "
                        "start from a GGUF file of the model",
                        tokenizer->path);
+    hr_gguf_put_text(keys, "tokenizer.ggml.pre", pre, strlen(pre));
+    return true;
+}
+
+static bool save(const hr_tokenizer *tokenizer, uint32_t rows, hr_gguf_writer *keys,
+                 hr_error *err) {
+    if (!save_kind(tokenizer, keys, err)) return false;
     if (tokenizer->template_error.status != HR_OK)
         return hr_fail(err, tokenizer->template_error.status, "%s",
                        tokenizer->template_error.message);
-    hr_gguf_put_text(keys, "tokenizer.ggml.model", "gpt2", strlen("gpt2"));
-    hr_gguf_put_text(keys, "tokenizer.ggml.pre", pre, strlen(pre));
     save_vocab(&tokenizer->vocab, rows, keys);
     save_specials(tokenizer, keys);
     save_template(tokenizer, "default", "tokenizer.chat_template", keys);
