@@ -101,6 +101,7 @@ typedef struct hr_model_options {
     const char
         *quantize; /* a type or a mix, such as "Q4_K_M", that float matrices get as they load */
     const char *mmproj; /* a GGUF file of towers, or "off"; default: its own, or one beside it */
+    uint64_t media_reserved; /* as `reserved`, but only for a model that sees or hears */
 } hr_model_options;
 
 /* Reads the headers and the tokenizer of a GGUF file (any shard) or a Hugging Face or MLX folder,
@@ -314,7 +315,7 @@ typedef struct hr_media_options {
 HR_API hr_media *hr_media_open(const hr_model *model, const void *bytes, size_t size,
                                const hr_media_options *options, hr_error *err);
 
-/* A chat or a session that has the item keeps it for as long as it needs to. */
+/* A session that has the item keeps it for as long as it needs to. */
 HR_API void hr_media_close(hr_media *media);
 
 typedef struct hr_media_info {
@@ -327,6 +328,11 @@ typedef struct hr_media_info {
 } hr_media_info;
 
 HR_API void hr_media_get_info(const hr_media *media, hr_media_info *info);
+
+/* Marks an item's place, for hr_prompt_place_media: in the last message if that has this role, else
+ * in a new one. An hr_chat_add with the same role goes on after the item. In the JSON of "messages",
+ * the mark is a part of the content: {"type": "image"} or {"type": "audio"}. */
+HR_API bool hr_chat_add_media(hr_chat *chat, const char *role, hr_media_kind kind, hr_error *err);
 
 /* ---- Saved state and the prefix cache ------------------------------------------------------ */
 

@@ -2,9 +2,9 @@ pkg_check_modules(cli_packages REQUIRED IMPORTED_TARGET jansson libedit libcurl 
 
 # Compiled apart from the link, so that no room's headers are within reach: only headrace.h.
 add_library(headrace_commands OBJECT
-            main.c flags.c manual.c support.c terminal.c input.c engine.c report.c npy.c
+            main.c flags.c manual.c support.c terminal.c input.c attachments.c engine.c report.c npy.c
             run.c inspect.c bench.c eval.c dump.c corpus.c prune.c tokenize.c pull.c
-            chat/chat.c chat/editor.c chat/transcript.c chat/turn.c
+            chat/chat.c chat/editor.c chat/history.c chat/transcript.c chat/turn.c
             serve.c
             quantize.c shrink.c writing.c
             hub/hub.c hub/choose.c hub/download.c hub/remote.c hub/cache.c hub/http.c

@@ -14,6 +14,17 @@ typedef struct hr_words {
     size_t count;
 } hr_words;
 
+/* The files of --image and --audio, in the order given. */
+typedef struct hr_media_file {
+    const char *path;
+    hr_media_kind kind;
+} hr_media_file;
+
+typedef struct hr_media_files {
+    hr_media_file list[HR_MEDIA_MAX_ITEMS];
+    size_t count;
+} hr_media_files;
+
 typedef struct hr_settings {
     double start; /* when the program began, by hr_cli_now */
     const char *model, *revision;
@@ -26,6 +37,11 @@ typedef struct hr_settings {
     const char *prompt, *file, *system;
     bool raw, chat, think, no_think, ignore_eos;
     uint32_t max_tokens;
+    bool no_history;
+
+    hr_media_files media;
+    uint32_t image_tokens;
+    uint64_t max_media;
 
     struct {
         uint32_t prompt, gen, depth, reps;

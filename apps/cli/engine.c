@@ -42,10 +42,17 @@ hr_model_options hr_engine_options(const hr_settings *settings) {
     return options;
 }
 
+uint64_t hr_cli_media_room(const hr_settings *settings) {
+    const uint64_t least = 2 * (uint64_t)MIB, most = 32 * (uint64_t)MIB;
+    uint64_t share = settings->options.memory ? settings->options.memory / 256 : most;
+    if (settings->max_media) return settings->max_media;
+    return share < least ? least : share > most ? most : share;
+}
+
 bool hr_engine_open(hr_engine *engine, const char *name, const hr_settings *settings,
                     hr_error *err) {
     *engine = (hr_engine){.info = HR_INIT(hr_model_info)};
-    char *path = hr_hub_locate(name, settings->revision, err);
+    char *path = hr_hub_locate(name, settings, err);
     if (!path) return false;
     hr_model_options options = hr_engine_options(settings);
     options.progress_user = engine;

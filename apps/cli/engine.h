@@ -25,6 +25,9 @@ typedef struct hr_engine {
 /* The settings' options, with progress bars, for calls that open a model themselves. */
 hr_model_options hr_engine_options(const hr_settings *settings);
 
+/* --max-media, or its default. */
+uint64_t hr_cli_media_room(const hr_settings *settings);
+
 /* `name` is a path or hf:ORG/REPO[:FILE]. The engine must not move; close it even on failure. */
 bool hr_engine_open(hr_engine *engine, const char *name, const hr_settings *settings,
                     hr_error *err);

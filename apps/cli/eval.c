@@ -2,6 +2,7 @@
  *
  * Logits pass through one row at a time: all of them together would dwarf the memory budget. The
  * model's go to a scratch file, and then each reference takes its turn with the whole budget. */
+#include "attachments.h"
 #include "corpus.h"
 #include "dump.h"
 #include "input.h"
@@ -18,6 +19,7 @@ typedef struct evaluation {
     const hr_settings *settings;
     hr_engine engine;
     hr_session *session;
+    hr_attachments media;
     hr_token *ids;
     size_t count, chunk, vocabulary;
     hr_npy out, saved; /* --logits-out and --logits-ref */
@@ -25,7 +27,7 @@ typedef struct evaluation {
     hr_dump *dump;
 
     bool (*take_row)(struct evaluation *e, size_t index, const float *logits, hr_error *err);
-    size_t first;     /* id of the chunk under way */
+    size_t first;     /* id of the feed under way */
     hr_work *work;    /* of the passes under way */
     hr_error row_err; /* why a callback stopped them */
 
@@ -67,7 +69,8 @@ static bool encode_ids(evaluation *e, const char *text, hr_error *err) {
         e->ids[i] = opens && i % e->chunk == 0 ? *opening : tokens[i];
     hr_free(opening);
     hr_free(tokens);
-    return ok;
+    return ok && hr_attachments_mark(&e->media, hr_model_tokenizer(e->engine.model, NULL),
+                                     e->count ? opens : 0, &e->ids, &e->count, err);
 }
 
 /* Lossy modes are what is measured, so a reference runs without them. So it does without the files
@@ -77,7 +80,9 @@ static bool open_engine(evaluation *e, const char *name, bool reference, hr_erro
     hr_model_options *o = &settings.options;
     o->draft = "off";
     o->draft_model = NULL;
+    if (!e->media.count) o->media_reserved = hr_attachments_need(&settings);
     if (reference) {
+        o->mmproj = NULL;
         if (o->kv && strcasecmp(o->kv, "f32") != 0) o->kv = NULL;
         o->route_bias = o->route_top_bias = 0;
         o->profile = o->pack = o->trace = o->norms = o->quantize = NULL;
@@ -91,15 +96,23 @@ static bool open_input(evaluation *e, hr_error *err) {
     char *text = hr_cli_read_text(path, err);
     bool ok = text && open_engine(e, settings->model, false, err);
     e->vocabulary = e->engine.info.vocabulary;
-    ok = ok && (settings->eval.tokens ? parse_ids(e, text, err) : encode_ids(e, text, err));
+    ok = ok && hr_attachments_add_given(&e->media, e->engine.model, settings, err) &&
+         (settings->eval.tokens ? parse_ids(e, text, err) : encode_ids(e, text, err)) &&
+         hr_attachments_place(&e->media, e->engine.model, &e->ids, &e->count, err);
     free(text);
     return ok && (e->count || fail(err, "%s holds no tokens; give a longer input", path));
 }
 
 /* ---- Scores -------------------------------------------------------------------------------- */
 
+/* Whether the id stands for a piece of a picture or a clip. */
+static bool is_soft(const evaluation *e, size_t index) {
+    return index < e->count && e->ids[index] < HR_NO_TOKEN;
+}
+
 static hr_token next_id(const evaluation *e, size_t index) {
-    return ++index < e->count && index % e->chunk ? e->ids[index] : HR_NO_TOKEN;
+    bool scored = ++index < e->count && index % e->chunk && !is_soft(e, index);
+    return scored ? e->ids[index] : HR_NO_TOKEN;
 }
 
 /* The engine refuses NaN in its own logits, so only a file's can have it. */
@@ -158,23 +171,39 @@ static size_t smaller(size_t a, size_t b) {
     return a < b ? a : b;
 }
 
-static bool prefill(evaluation *e, size_t count, hr_error *err) {
+/* A picture's tokens may see one another both ways, so no feed ends among an item's. */
+static size_t past_item(const evaluation *e, size_t end) {
+    while (end && is_soft(e, end - 1) && is_soft(e, end))
+        end++;
+    return end;
+}
+
+/* Each of these reads from e->first up to `end`, and leaves e->first there. */
+static bool prefill(evaluation *e, size_t end, hr_error *err) {
+    size_t count = end - e->first;
     if (!count) return true;
     e->work = &e->engine.prefill;
     hr_engine_begin(&e->engine, e->work);
     bool ok = hr_session_score(e->session, e->ids + e->first, count, receive_row, e, err);
     hr_engine_end(&e->engine, e->work, count);
+    e->first = end;
     return ok;
 }
 
-static bool decode(evaluation *e, size_t from, size_t to, hr_error *err) {
+static bool decode(evaluation *e, size_t end, hr_error *err) {
     bool ok = true;
+    size_t count = end - e->first;
     e->work = &e->engine.decode;
     hr_engine_begin(&e->engine, e->work);
-    for (size_t i = from; ok && i < to; i++)
-        ok = hr_session_feed(e->session, &e->ids[e->first + i], 1, err) &&
-             receive_row(e, i, hr_session_logits(e->session));
-    hr_engine_end(&e->engine, e->work, to - from);
+    for (size_t next; ok && e->first < end; e->first = next) {
+        const hr_token *ids = e->ids + e->first;
+        next = past_item(e, e->first + 1);
+        ok = is_soft(e, e->first)
+                 ? hr_session_score(e->session, ids, next - e->first, receive_row, e, err)
+                 : hr_session_feed(e->session, ids, 1, err) &&
+                       receive_row(e, 0, hr_session_logits(e->session));
+    }
+    hr_engine_end(&e->engine, e->work, count);
     return ok;
 }
 
@@ -185,12 +214,13 @@ static bool run_model(evaluation *e, hr_error *err) {
     hr_tally_destroy(e->tally);
     bool ok = (e->tally = hr_tally_create((uint32_t)e->vocabulary, err)) &&
               hr_engine_load(&e->engine, what, smaller(e->chunk, e->count), err) &&
-              (e->session = hr_session_create(e->engine.model, err));
-    for (e->first = 0; ok && e->first < e->count; e->first += e->chunk) {
-        size_t length = smaller(e->chunk, e->count - e->first);
-        size_t prefilled = smaller(e->settings->eval.prefill, length);
+              (e->session = hr_session_create(e->engine.model, err)) &&
+              hr_session_attach(e->session, e->media.items, e->media.count, err);
+    for (e->first = 0; ok && e->first < e->count;) {
+        size_t end = smaller(e->first + e->chunk, e->count);
+        size_t prefilled = past_item(e, smaller(e->first + e->settings->eval.prefill, end));
         hr_session_rewind(e->session, 0);
-        ok = prefill(e, prefilled, err) && decode(e, prefilled, length, err);
+        ok = prefill(e, prefilled, err) && decode(e, end, err);
     }
     if (e->row_err.status != HR_OK) *err = e->row_err;
     return ok;
@@ -281,6 +311,8 @@ bool hr_cli_eval(const hr_settings *settings, hr_error *err) {
         return fail_usage(err, "give either --tokens FILE with ids or -f FILE with text");
     if (settings->eval.logits_ref && settings->eval.references.count)
         return fail_usage(err, "give --logits-ref or --reference, not both");
+    if (settings->chunk && settings->media.count)
+        return fail_usage(err, "--chunk would cut up pictures and sound; leave it out");
     evaluation e = {.settings = settings,
                     .chunk = settings->chunk ? settings->chunk : UNSET,
                     .comparisons = hr_cli_need(json_array())};
@@ -292,6 +324,7 @@ bool hr_cli_eval(const hr_settings *settings, hr_error *err) {
     hr_tally_destroy(e.tally);
     json_decref(e.comparisons);
     json_decref(e.report);
+    hr_attachments_remove(&e.media, 0, e.media.count);
     free(e.row);
     free(e.ids);
     return ok;

@@ -17,6 +17,9 @@ typedef enum value_kind {
     SWITCH,   /* bool */
     TEXT,     /* const char * */
     WORDS,    /* hr_words */
+    IMAGE,    /* hr_media_files */
+    AUDIO,    /* hr_media_files */
+    BUDGET,   /* uint32_t, a picture's tokens */
     CHOICE,   /* const char *, one of the words in the value's name */
     NUMBER,   /* uint32_t */
     POSITIVE, /* uint32_t */
@@ -68,6 +71,18 @@ static const flag flags[] = {
      "ask the template for reasoning"},
     {"--no-think", 0, SWITCH, "", AT(no_think), RUN | CHAT | SERVE | TOKENIZE,
      "ask it for no reasoning"},
+    {"--no-history", 0, SWITCH, "", AT(no_history), CHAT, "neither recall nor keep what is typed"},
+
+    PART("Pictures and sound"),
+    {"--image", 0, IMAGE, "FILE", AT(media), REPLY | EVAL, "a JPEG, PNG or WebP file; may be repeated"},
+    {"--audio", 0, AUDIO, "FILE", AT(media), REPLY | EVAL,
+     "a WAV, FLAC, Ogg or MP3 file; may be repeated"},
+    {"--image-tokens", 0, BUDGET, "N", AT(image_tokens), SAMPLING | EVAL,
+     "most for a picture: 70, 140, 280 (default), 560, 1120"},
+    {"--max-media", 0, SIZE, "SIZE", AT(max_media), SAMPLING | EVAL,
+     "room for files (default 32M; less with --mem under 8G)"},
+    {"--mmproj", 0, TEXT, "FILE|off", AT(options.mmproj), SAMPLING | EVAL | INSPECT | PULL,
+     "a GGUF model's towers (default: the file beside it)"},
 
     PART("Server"),
     {"--host", 0, TEXT, "HOST", AT(server.host), SERVE, "address to listen on (default 127.0.0.1)"},
@@ -300,6 +315,12 @@ static bool add_word(const char *text, hr_words *words) {
     return true;
 }
 
+static bool add_file(const char *path, hr_media_kind kind, hr_media_files *files) {
+    if (files->count == COUNT(files->list)) return false;
+    files->list[files->count++] = (hr_media_file){path, kind};
+    return true;
+}
+
 /* Stores the value. Returns NULL, or what the text should have been. */
 static const char *store(const flag *row, const char *text, void *field) {
     switch (row->kind) {
@@ -308,6 +329,15 @@ static const char *store(const flag *row, const char *text, void *field) {
     case SEED:
         return parse_whole(text, 0, INT64_MAX, field) ? NULL : "a whole number from 0 to 2^63 - 1";
     case WORDS: return add_word(text, field) ? NULL : "at most 16 values";
+    case IMAGE:
+    case AUDIO:
+        return add_file(text, row->kind == IMAGE ? HR_MEDIA_IMAGE : HR_MEDIA_AUDIO, field)
+                   ? NULL
+                   : "at most 100 pictures and clips in all";
+    case BUDGET:
+        return is_choice(text, "70|140|280|560|1120") && parse_count(text, 1, field)
+                   ? NULL
+                   : "70, 140, 280, 560 or 1120";
     case REAL: return parse_real(text, field) ? NULL : "a number such as 0.8";
     case SIZE: return parse_size(text, field) ? NULL : "a size such as 512M, 6G or 6.5GiB";
     default:

@@ -23,7 +23,7 @@ char *hr_cli_read_prompt(const hr_settings *settings, bool templated, hr_error *
 /* An empty conversation that obeys --think and --no-think. */
 hr_chat *hr_cli_create_chat(const hr_settings *settings, hr_error *err);
 
-/* Lays the text out as the user's turn, by the model's chat template. */
+/* Lays the text out as the user's turn, after placeholders for --image and --audio. */
 bool hr_cli_encode_chat(const hr_settings *settings, const hr_tokenizer *tokenizer,
                         const char *text, hr_ids *ids, hr_error *err);
 

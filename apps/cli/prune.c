@@ -65,7 +65,7 @@ static bool report(job *j, hr_error *err) {
 static bool perform(const hr_settings *settings, bool (*work)(job *, hr_error *), hr_error *err) {
     job j = {settings, .options = hr_engine_options(settings), .report = hr_cli_need(json_object()),
              .unreached = hr_cli_need(json_array())};
-    bool ok = (j.model = hr_hub_locate(settings->model, settings->revision, err)) &&
+    bool ok = (j.model = hr_hub_locate(settings->model, settings, err)) &&
               hr_cli_corpus_open(&j.corpus, j.model, settings, err) && work(&j, err) &&
               report(&j, err);
     hr_cli_corpus_close(&j.corpus);

@@ -7,7 +7,7 @@
 #include <string.h>
 
 bool hr_cli_pull(const hr_settings *settings, hr_error *err) {
-    char *path = hr_hub_pull(settings->model, settings->revision, err);
+    char *path = hr_hub_pull(settings->model, settings, err);
     if (!path) return false;
     json_t *report = hr_cli_need(json_object());
     hr_report_text(report, "path", path);

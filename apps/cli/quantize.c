@@ -9,7 +9,7 @@ bool hr_cli_quantize(const hr_settings *settings, hr_error *err) {
     hr_quantize_options options = hr_cli_quantize_options(settings);
     if (!options.type && !options.expert_type && !options.tensor_types)
         return fail_usage(err, "--type is missing; try --type Q4_K_M");
-    char *path = hr_hub_locate(settings->model, settings->revision, err);
+    char *path = hr_hub_locate(settings->model, settings, err);
     if (!path) return false;
     hr_model_options engine = hr_engine_options(settings);
     hr_quantize_result result = HR_INIT(hr_quantize_result);

@@ -91,6 +91,7 @@ json_t *hr_report_work(const hr_engine *engine) {
     hr_report_count(report, "expert_misses", stats.expert_misses);
     hr_report_count(report, "drafted", stats.drafted);
     hr_report_count(report, "accepted", stats.accepted);
+    hr_report_count(report, "media_encoded", stats.media_encoded);
     hr_report_text(report, "device", engine->info.device);
     hr_report_text(report, "isa", engine->info.isa);
     hr_report_text(report, "reader", engine->info.reader);

@@ -1,4 +1,5 @@
 /* headrace run: one reply, printed as it grows. */
+#include "attachments.h"
 #include "input.h"
 #include "report.h"
 #include "terminal.h"
@@ -15,6 +16,7 @@ typedef struct reply {
     hr_sampler *sampler;
     hr_reply *reader; /* makes whole characters of the tokens */
     hr_session *session;
+    hr_attachments media;
     hr_ids prompt;
 
     hr_token *tokens;
@@ -90,7 +92,8 @@ static bool decode(reply *r, hr_error *err) {
 static bool prefill(reply *r, hr_error *err) {
     if (!hr_engine_load(&r->engine, "the prompt", r->prompt.count, err)) return false;
     r->session = hr_session_create(r->engine.model, err);
-    if (!r->session) return false;
+    if (!r->session || !hr_session_attach(r->session, r->media.items, r->media.count, err))
+        return false;
     r->tokens = hr_cli_alloc(r->engine.info.context - r->prompt.count + 1, sizeof *r->tokens);
     if (r->settings->max_tokens == 0) r->ending = "length";
     hr_engine_begin(&r->engine, &r->engine.prefill);
@@ -101,12 +104,28 @@ static bool prefill(reply *r, hr_error *err) {
 
 /* ---- The command --------------------------------------------------------------------------- */
 
-/* All that can go wrong with the user's input does so here, before any weight is read. */
+static bool encode_raw(reply *r, const char *text, hr_error *err) {
+    hr_ids *prompt = &r->prompt, opening = {0};
+    bool ok = hr_encode(r->tokenizer, "", 0, HR_ENCODE_BOS, &opening.tokens, &opening.count, err) &&
+              hr_encode(r->tokenizer, text, strlen(text), HR_ENCODE_BOS, &prompt->tokens,
+                        &prompt->count, err) &&
+              hr_attachments_mark(&r->media, r->tokenizer, opening.count, &prompt->tokens,
+                                  &prompt->count, err);
+    hr_free(opening.tokens);
+    return ok;
+}
+
+/* What can go wrong with the user's input does so here, before any weight is read; only damage deep
+ * inside a picture or a clip is found later. */
 static bool prepare(reply *r, const char *text, hr_error *err) {
     const hr_settings *settings = r->settings;
-    if (!*text && !settings->raw)
+    if (!*text && !settings->raw && !settings->media.count)
         return fail_usage(err, "the prompt is empty; give it with -p TEXT, -f FILE or on stdin");
-    if (!hr_engine_open(&r->engine, settings->model, settings, err)) return false;
+    hr_settings opening = *settings;
+    opening.options.media_reserved = hr_attachments_need(settings);
+    if (!hr_engine_open(&r->engine, settings->model, &opening, err) ||
+        !hr_attachments_add_given(&r->media, r->engine.model, settings, err))
+        return false;
     r->tokenizer = hr_model_tokenizer(r->engine.model, err);
     if (!r->tokenizer || !hr_engine_admit_text(&r->engine, text, err)) return false;
     hr_sampling sampling = hr_cli_choose_sampling(r->tokenizer, &settings->sampling);
@@ -114,9 +133,9 @@ static bool prepare(reply *r, const char *text, hr_error *err) {
     hr_reply_options reading = {.size = sizeof reading, .receive = append, .user = r, .raw = true};
     r->reader = r->sampler ? hr_reply_create(r->tokenizer, &reading, err) : NULL;
     if (!r->reader) return false;
-    bool ok = settings->raw ? hr_encode(r->tokenizer, text, strlen(text), HR_ENCODE_BOS,
-                                        &r->prompt.tokens, &r->prompt.count, err)
+    bool ok = settings->raw ? encode_raw(r, text, err)
                             : hr_cli_encode_chat(settings, r->tokenizer, text, &r->prompt, err);
+    ok = ok && hr_attachments_place(&r->media, r->engine.model, &r->prompt.tokens, &r->prompt.count, err);
     return ok && (r->prompt.count || fail_usage(err, "the prompt is empty; give some text"));
 }
 
@@ -152,6 +171,7 @@ bool hr_cli_run(const hr_settings *settings, hr_error *err) {
     hr_sampler_destroy(r.sampler);
     hr_reply_destroy(r.reader);
     if (r.session) hr_session_destroy(r.session);
+    hr_attachments_remove(&r.media, 0, r.media.count);
     hr_engine_close(&r.engine);
     return ok;
 }

@@ -20,6 +20,7 @@ static bool check_flags(const hr_server_options *options, hr_error *err) {
     if (options->queue > MAX_QUEUE)
         return fail_usage(err, "--queue takes a number up to %d", MAX_QUEUE);
     if (options->max_body > 1 << 28) return fail_usage(err, "--max-body takes a size up to 256M");
+    if (options->max_media > 1 << 28) return fail_usage(err, "--max-media takes a size up to 256M");
     if (options->api_key && !*options->api_key)
         return fail_usage(err, "--api-key is empty; give a key, or leave the flag out");
     return !(options->think && options->no_think) ||
@@ -45,11 +46,12 @@ static char *name_of(const char *path) {
 
 static hr_model *open_model(const hr_settings *settings, hr_server *server, uint64_t max_body,
                             hr_error *err) {
-    char *path = hr_hub_locate(settings->model, settings->revision, err);
+    char *path = hr_hub_locate(settings->model, settings, err);
     if (!path) return NULL;
     hr_model_options options = settings->options;
     options.reserved =
         HR_BODIES_RESERVED * max_body + (uint64_t)HR_BYTES_PER_REPLY * options.sessions;
+    options.media_reserved = HR_MEDIA_RESERVED * hr_cli_media_room(settings);
     options.progress = hr_server_progress;
     options.progress_user = server;
     hr_model *model = hr_model_open(path, &options, err);
@@ -73,12 +75,17 @@ bool hr_cli_serve(const hr_settings *settings, hr_error *err) {
     options.think = settings->think;
     options.no_think = settings->no_think;
     options.cache = settings->prefix;
+    options.max_media = hr_cli_media_room(settings);
+    options.image_tokens = settings->image_tokens;
     if (!options.max_body) options.max_body = default_body(settings->options.memory);
     hr_server *server = check_flags(&options, err) ? hr_server_create(&options, err) : NULL;
     if (!server) return false;
     char *name = name_of(settings->model);
     options.name = name;
     hr_model *model = open_model(settings, server, options.max_body, err);
+    hr_model_info info = HR_INIT(hr_model_info);
+    if (model) hr_model_get_info(model, &info);
+    if (!info.sees && !info.hears) options.max_media = 0;
     bool ok = model && choose_sampling(model, &settings->sampling, &options.sampling, err) &&
               hr_server_run(server, model, err);
     if (model) hr_model_close(model);

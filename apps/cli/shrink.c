@@ -37,7 +37,7 @@ static bool report(const hr_settings *settings, const hr_shrink_result *result, 
 
 bool hr_cli_shrink(const hr_settings *settings, hr_error *err) {
     if (!settings->target_bytes) return fail_usage(err, "give the size to reach, as in --to 8G");
-    char *path = hr_hub_locate(settings->model, settings->revision, err);
+    char *path = hr_hub_locate(settings->model, settings, err);
     if (!path) return false;
     hr_corpus corpus = {0};
     hr_model_options engine = hr_engine_options(settings);

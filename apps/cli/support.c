@@ -6,6 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <time.h>
+#include <unistd.h>
 
 void hr_cli_set_error(hr_error *err, hr_status status, const char *format, ...) {
     hr_error next = {.status = status}; /* the old message may be an argument */
@@ -41,6 +42,20 @@ char *hr_cli_format(const char *format, ...) {
     if (vasprintf(&text, format, args) < 0) text = NULL;
     va_end(args);
     return hr_cli_need(text);
+}
+
+bool hr_cli_replace_file(const char *path, bool (*write)(FILE *stream, void *user), void *user,
+                         hr_error *err) {
+    char *unfinished = hr_cli_format("%s.XXXXXX", path);
+    int descriptor = mkstemp(unfinished);
+    FILE *stream = descriptor < 0 ? NULL : hr_cli_need(fdopen(descriptor, "w"));
+    bool ok = (stream && write(stream, user) && !fflush(stream) && !fsync(descriptor) &&
+               !rename(unfinished, path)) ||
+              fail_errno(err, "write", path);
+    if (stream) fclose(stream);
+    if (stream && !ok) unlink(unfinished);
+    free(unfinished);
+    return ok;
 }
 
 const char *hr_cli_variable(const char *name) {

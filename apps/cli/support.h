@@ -3,6 +3,7 @@
 #define HR_CLI_SUPPORT_H
 
 #include <headrace.h>
+#include <stdio.h>
 
 #define COUNT(array) (sizeof(array) / sizeof((array)[0]))
 #define PRINTF(format_at) __attribute__((format(printf, format_at, (format_at) + 1)))
@@ -23,6 +24,10 @@ void *hr_cli_need(void *memory) __attribute__((returns_nonnull));
 /* Zeroed memory and formatted text, both to be freed. */
 void *hr_cli_alloc(size_t count, size_t size) __attribute__((returns_nonnull));
 char *hr_cli_format(const char *format, ...) PRINTF(1) __attribute__((returns_nonnull));
+
+/* Writes a file that appears whole or not at all, and that only its owner can read. */
+bool hr_cli_replace_file(const char *path, bool (*write)(FILE *stream, void *user), void *user,
+                         hr_error *err);
 
 /* An environment variable, or NULL if it is unset or empty. */
 const char *hr_cli_variable(const char *name);

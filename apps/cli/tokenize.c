@@ -9,7 +9,7 @@
 #include <string.h>
 
 static bool encode(const hr_settings *settings, const char *text, hr_ids *ids, hr_error *err) {
-    char *path = hr_hub_locate(settings->model, settings->revision, err);
+    char *path = hr_hub_locate(settings->model, settings, err);
     if (!path) return false;
     hr_tokenizer *tokenizer = hr_tokenizer_open(path, err);
     free(path);

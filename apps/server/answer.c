@@ -1,9 +1,11 @@
 #include "answer.h"
 
+#include "media.h"
 #include "terminal.h"
 
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -165,7 +167,9 @@ static void advance_choice(hr_answer *answer, hr_choice *choice) {
     if (!done) return;
     if (task->error.status) {
         hr_status cause = task->error.status;
-        int status = cause == HR_ERROR_MEMORY ? 503 : cause == HR_ERROR_CONTEXT ? 400 : 500;
+        bool theirs = cause == HR_ERROR_CONTEXT ||
+                      !strncmp(task->error.message, HR_ITEM_NAME, strlen(HR_ITEM_NAME));
+        int status = cause == HR_ERROR_MEMORY ? 503 : theirs ? 400 : 500;
         hr_refuse_as(&answer->request.refusal, status,
                      cause == HR_ERROR_CONTEXT ? "context_length_exceeded" : NULL, "%s",
                      task->error.message);

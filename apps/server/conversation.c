@@ -1,4 +1,5 @@
 /* Gathers any API's messages and tools into the shape that chat templates take. */
+#include "media.h"
 #include "request.h"
 
 #include <stdlib.h>
@@ -39,7 +40,7 @@ json_t *hr_conversation_join(hr_request *request, const char *role) {
 }
 
 static json_t *text_of_part(json_t *part, hr_refusal *refusal) {
-    static const char *const media[] = {"image", "audio", "video", "file", "document"};
+    static const char *const others[] = {"video", "file", "document"};
     if (json_is_string(part)) return part;
     const char *type = hr_field_text(part, "type", "text", refusal);
     if (json_is_object(part) && strstr(type, "text"))
@@ -47,11 +48,23 @@ static json_t *text_of_part(json_t *part, hr_refusal *refusal) {
     if (!strcmp(type, "refusal")) return hr_field_required(part, "refusal", JSON_STRING, refusal);
     if (!strcmp(type, "tool_reference"))
         return hr_field_required(part, "tool_name", JSON_STRING, refusal);
-    for (size_t i = 0; i < COUNT(media); i++)
-        if (strstr(type, media[i]))
-            hr_refuse(refusal, "content", "%s input is not supported; send text only", media[i]);
+    for (size_t i = 0; i < COUNT(others); i++)
+        if (strstr(type, others[i]))
+            hr_refuse(refusal, "content", "%s input is not supported; send text, pictures or sound",
+                      others[i]);
     hr_refuse(refusal, "content", "content must be a string, or an array of parts with text");
     return NULL;
+}
+
+/* Templates know only the marks {"type": "image"} and {"type": "audio"}. */
+static bool add_media(hr_request *request, json_t *message, const json_t *part) {
+    json_t *media = hr_read_media_part(part, &request->refusal);
+    if (!media) return false;
+    request->text_bytes -= json_string_length(json_object_get(media, "data"));
+    json_array_append_new(list_in(message, "content"),
+                          json_pack("{s:O}", "type", json_object_get(media, "type")));
+    json_array_append_new(request->media, media);
+    return true;
 }
 
 void hr_conversation_add_text(hr_request *request, json_t *message, const char *field,
@@ -59,6 +72,7 @@ void hr_conversation_add_text(hr_request *request, json_t *message, const char *
     size_t count = json_is_array(content) ? json_array_size(content) : content != NULL;
     for (size_t i = 0; i < count; i++) {
         json_t *part = json_is_array(content) ? json_array_get(content, i) : content;
+        if (!strcmp(field, "content") && add_media(request, message, part)) continue;
         json_t *text = text_of_part(part, &request->refusal);
         if (json_string_length(text)) json_array_append(list_in(message, field), text);
     }
@@ -112,20 +126,36 @@ json_t *hr_conversation_function(hr_request *request, const json_t *tool, const 
                      hr_field_of(tool, schema, JSON_OBJECT, &request->refusal), "strict", strict);
 }
 
-static void join_text(json_t *message, const char *field) {
-    const json_t *parts = json_object_get(message, field);
-    if (!parts) return;
-    size_t length = 0, i;
-    json_t *part;
-    json_array_foreach(parts, i, part) {
-        length += json_string_length(part);
-    }
+/* Joins the strings from *at to the next mark, and leaves *at there. */
+static json_t *join_run(const json_t *parts, size_t *at) {
+    size_t length = 0, first = *at;
+    while (json_is_string(json_array_get(parts, *at)))
+        length += json_string_length(json_array_get(parts, (*at)++));
     char *text = hr_cli_alloc(length, 1), *end = text;
-    json_array_foreach(parts, i, part) {
+    for (size_t i = first; i < *at; i++) {
+        const json_t *part = json_array_get(parts, i);
         end = mempcpy(end, json_string_value(part), json_string_length(part));
     }
-    json_object_set_new(message, field, json_stringn_nocheck(text, length));
+    json_t *joined = json_stringn_nocheck(text, length);
     free(text);
+    return joined;
+}
+
+/* Leaves one string or, where there are marks, parts as templates take them. */
+static void join_text(json_t *message, const char *field) {
+    const json_t *given = json_object_get(message, field);
+    if (!given) return;
+    size_t at = 0, count = json_array_size(given);
+    json_t *joined = join_run(given, &at);
+    if (at < count) {
+        json_decref(joined);
+        joined = json_array();
+        for (at = 0; at < count;)
+            json_array_append_new(joined, json_is_string(json_array_get(given, at))
+                    ? json_pack("{s:s, s:o}", "type", "text", "text", join_run(given, &at))
+                    : json_incref(json_array_get(given, at++)));
+    }
+    json_object_set_new(message, field, joined);
 }
 
 void hr_conversation_finish(hr_request *request) {

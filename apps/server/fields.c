@@ -54,6 +54,7 @@ const char *hr_refusal_type(const hr_refusal *refusal) {
     case 401: return "authentication_error";
     case 403: return "permission_error";
     case 404: return "not_found_error";
+    case 413: return "request_too_large";
     case 429: return "rate_limit_error";
     case 500: return "api_error";
     case 503: return "overloaded_error";

@@ -34,7 +34,7 @@ struct hr_http {
     struct evhttp *server;
     struct evhttp_bound_socket *listener;
     TAILQ_HEAD(, hr_client) clients; /* the one that has waited longest comes first */
-    size_t count, received, max_body;
+    size_t count, received, max_body, max_media;
     struct timeval patience;
     hr_http_handler *handle;
     void *user;
@@ -72,10 +72,10 @@ static void on_input(struct evbuffer *input, const struct evbuffer_cb_info *chan
     if (!client->received && !client->answering) event_add(client->alarm, &http->patience);
     client->received += change->n_added;
     http->received += change->n_added;
-    if (client->received > 2 * http->max_body + MAX_HEADER_BYTES)
+    if (client->received > 2 * (http->max_body + http->max_media) + MAX_HEADER_BYTES)
         refuse_soon(client, 413);
     else if (client->received > MAX_HEADER_BYTES &&
-             http->received > HR_BODIES_AT_ONCE * http->max_body)
+             http->received > HR_BODIES_AT_ONCE * http->max_body + HR_MEDIA_AT_ONCE * http->max_media)
         refuse_soon(client, 429);
 }
 
@@ -119,8 +119,9 @@ static void refuse(hr_client *client) {
     if (client->refusal == 408) snprintf(message, sizeof message, "the request came too slowly");
     if (client->refusal == 413) {
         type = "request_too_large";
-        snprintf(message, sizeof message, "the body is larger than %s; raise --max-body",
-                 hr_cli_size((double)client->http->max_body).text);
+        snprintf(message, sizeof message, "the body is larger than %s; raise --max-body%s",
+                 hr_cli_size((double)(client->http->max_body + client->http->max_media)).text,
+                 client->http->max_media ? " or --max-media" : "");
     } else if (client->refusal == 429) {
         type = "rate_limit_error";
         snprintf(message, sizeof message, "too many large requests are under way; try again");
@@ -350,6 +351,11 @@ hr_http *hr_http_listen(struct event_base *base, const hr_server_options *option
     http->listener = hr_cli_need(evhttp_bind_listener(http->server, listener));
     describe_address(http);
     return http;
+}
+
+void hr_http_allow_media(hr_http *http, size_t bytes) {
+    http->max_media = bytes;
+    evhttp_set_max_body_size(http->server, (ev_ssize_t)(http->max_body + bytes));
 }
 
 void hr_http_stop_listening(hr_http *http) {

@@ -15,6 +15,9 @@ typedef void hr_http_handler(void *user, hr_client *client);
 
 hr_http *hr_http_listen(struct event_base *base, const hr_server_options *options,
                         hr_http_handler *handle, void *user, hr_error *err);
+
+/* Lets a body be so much larger than the options say. */
+void hr_http_allow_media(hr_http *http, size_t bytes);
 void hr_http_stop_listening(hr_http *http);
 void hr_http_free(hr_http *http);
 

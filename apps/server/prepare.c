@@ -1,5 +1,7 @@
 #include "prepare.h"
 
+#include "media.h"
+
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -11,6 +13,26 @@ enum {
 
 static char *spell(const json_t *value) {
     return hr_cli_need(json_dumps(value, JSON_COMPACT | JSON_ENCODE_ANY));
+}
+
+static bool check_length(const hr_served *served, size_t count, hr_refusal *refusal) {
+    if (!count) return hr_refuse(refusal, "prompt", "the prompt is empty");
+    if (count <= served->context) return true;
+    hr_refuse_as(refusal, 400, "context_length_exceeded",
+                 "This model's maximum context length is %u tokens, but the prompt has %zu tokens; "
+                 "shorten it",
+                 served->context, count);
+    refusal->prompt_tokens = count;
+    refusal->context = served->context;
+    return false;
+}
+
+bool hr_prepare_check_size(const hr_served *served, size_t text_bytes, hr_refusal *refusal) {
+    uint64_t most = served->options->max_body;
+    return text_bytes <= most ||
+           hr_refuse_as(refusal, 413, NULL,
+                        "apart from pictures and sound, the body is larger than %s; raise --max-body",
+                        hr_cli_size((double)most).text);
 }
 
 /* ---- Conversations ------------------------------------------------------------------------- */
@@ -57,9 +79,30 @@ static bool encode_chat(hr_chat *chat, const hr_tokenizer *tokenizer, const json
     return false;
 }
 
-static bool lay_out(const hr_served *served, hr_request *request, bool to_run, hr_prompt *prompt) {
-    hr_conversation_finish(request);
-    if (request->refusal.status) return false;
+/* Stops as soon as they cannot fit, for opening a long clip takes time. */
+static bool open_media(const hr_served *served, hr_request *request, hr_recipe *recipe) {
+    hr_refusal *no = &request->refusal;
+    if (json_array_size(request->media) > COUNT(recipe->items))
+        return hr_refuse(no, "content", "a request may have at most %d pictures and clips",
+                         HR_MEDIA_MAX_ITEMS);
+    for (size_t i = 0, tokens = 0; i < json_array_size(request->media); i++) {
+        hr_media *item = hr_open_media_part(served->model, json_array_get(request->media, i), i,
+                                            served->options->image_tokens, no);
+        if (!item) return false;
+        recipe->items[recipe->item_count++] = item;
+        hr_media_info info = HR_INIT(hr_media_info);
+        hr_media_get_info(item, &info);
+        if (!check_length(served, tokens += info.tokens, no)) return false;
+    }
+    return true;
+}
+
+/* The recipe gets the pictures and clips. */
+static bool lay_out(const hr_served *served, hr_request *request, bool to_run, hr_recipe *recipe,
+                    hr_prompt *prompt) {
+    hr_prepare_check_size(served, request->text_bytes, &request->refusal);
+    if (!request->refusal.status) hr_conversation_finish(request);
+    if (request->refusal.status || !open_media(served, request, recipe)) return false;
     hr_error err;
     hr_token *tokens = NULL;
     hr_chat *chat = hr_cli_need(hr_chat_create(&err));
@@ -70,11 +113,18 @@ static bool lay_out(const hr_served *served, hr_request *request, bool to_run, h
     if (ok && to_run && prompt->count <= served->context)
         hr_chat_find_boundaries(chat, served->tokenizer, prompt);
     hr_chat_destroy(chat);
+    if (ok && recipe->item_count) {
+        ok = hr_prompt_place_media(served->model, prompt, recipe->items, recipe->item_count, &err);
+        if (ok) hr_free(tokens);
+    }
     return ok || hr_refuse_error(&request->refusal, "messages", &err);
 }
 
 bool hr_prepare_conversation(const hr_served *served, hr_request *request, hr_prompt *prompt) {
-    return lay_out(served, request, false, prompt);
+    hr_recipe *recipe = hr_cli_alloc(1, sizeof *recipe);
+    bool ok = lay_out(served, request, false, recipe, prompt);
+    hr_recipe_destroy(recipe);
+    return ok;
 }
 
 /* ---- Plain prompts ------------------------------------------------------------------------- */
@@ -164,18 +214,6 @@ static bool encode_plain(const hr_served *served, hr_request *request, const jso
 }
 
 /* ---- Tasks --------------------------------------------------------------------------------- */
-
-static bool check_length(const hr_served *served, const hr_prompt *prompt, hr_refusal *refusal) {
-    if (!prompt->count) return hr_refuse(refusal, "prompt", "the prompt is empty");
-    if (prompt->count <= served->context) return true;
-    hr_refuse_as(refusal, 400, "context_length_exceeded",
-                 "This model's maximum context length is %u tokens, but the prompt has %zu tokens; "
-                 "shorten it",
-                 served->context, prompt->count);
-    refusal->prompt_tokens = prompt->count;
-    refusal->context = served->context;
-    return false;
-}
 
 static void add_bias(hr_recipe *recipe, hr_token token, double value) {
     recipe->biases =
@@ -267,9 +305,9 @@ static bool add_task(const hr_served *served, hr_request *request, size_t total,
     task->streamed = request->stream;
     task->prompt = choice ? tasks->list[index - 1]->prompt : (hr_prompt)HR_INIT(hr_prompt);
     if (!choice && !(given ? encode_plain(served, request, given, &task->prompt)
-                           : lay_out(served, request, true, &task->prompt)))
+                           : lay_out(served, request, true, tasks->recipe, &task->prompt)))
         return false;
-    return check_length(served, &task->prompt, &request->refusal) &&
+    return check_length(served, task->prompt.count, &request->refusal) &&
            (!request->echo || echo_prompt(served, given, task, &request->refusal)) &&
            set_limits(served, request, total, task) &&
            (index || try_recipe(task, &request->refusal));
@@ -290,6 +328,7 @@ bool hr_prepare_tasks(const hr_served *served, hr_request *request, hr_tasks *ta
         hr_task_destroy(tasks->list[--tasks->count]);
     /* The request may wait long, and its conversation is now tokens. */
     json_array_clear(request->messages);
+    json_array_clear(request->media);
     json_array_clear(request->tools);
     json_array_clear(request->prompts);
     json_object_clear(request->variables);

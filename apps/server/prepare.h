@@ -9,6 +9,7 @@
 /* What the event loop knows of the model. */
 typedef struct hr_served {
     const hr_server_options *options;
+    const hr_model *model; /* for the calls that any thread may make */
     const hr_tokenizer *tokenizer;
     uint32_t vocabulary, context;
 } hr_served;
@@ -18,6 +19,9 @@ typedef struct hr_tasks {
     size_t count;
     hr_recipe *recipe; /* which points into the request */
 } hr_tasks;
+
+/* The room for pictures and clips is for them alone: text costs many times its size. */
+bool hr_prepare_check_size(const hr_served *served, size_t text_bytes, hr_refusal *refusal);
 
 /* On failure the request has its refusal, and there is a recipe but no task. */
 bool hr_prepare_tasks(const hr_served *served, hr_request *request, hr_tasks *tasks);

@@ -127,6 +127,7 @@ static void read_tool_choice(hr_request *request, const json_t *body) {
 void hr_request_init(hr_request *request, const json_t *body, const hr_sampling *defaults) {
     *request = (hr_request){.messages = json_array(),
                             .tools = json_array(),
+                            .media = json_array(),
                             .variables = json_object(),
                             .stops = json_array(),
                             .dialect = json_object(),
@@ -148,7 +149,7 @@ void hr_request_init(hr_request *request, const json_t *body, const hr_sampling 
 void hr_request_free(hr_request *request) {
     json_t *owned[] = {request->messages, request->tools, request->variables,
                        request->prompts,  request->tool,  request->schema,
-                       request->model,    request->stops, request->dialect};
+                       request->model,    request->stops, request->dialect, request->media};
     for (size_t i = 0; i < COUNT(owned); i++)
         json_decref(owned[i]);
 }

@@ -12,6 +12,8 @@ typedef struct hr_request {
     /* What to continue: a conversation in the shape that templates take, or else plain prompts. */
     json_t *messages, *tools, *variables;
     json_t *prompts; /* each a string or an array of ids */
+    json_t *media;   /* what hr_read_media_part made of each picture and clip, in order */
+    size_t text_bytes; /* of the body, less those of `media` */
     const json_t *suffix;
     bool echo, may_continue, thinks_only_if_asked;
 
@@ -38,13 +40,14 @@ void hr_request_free(hr_request *request);
 
 /* ---- The conversation (conversation.c) ----------------------------------------------------- */
 
-/* Starts a message. Until hr_conversation_finish, its texts are arrays of strings. */
+/* Starts a message. Until hr_conversation_finish, its texts are arrays of strings and marks. */
 json_t *hr_conversation_add(hr_request *request, const char *role);
 
 /* The last message if it has this role, or else a new one. */
 json_t *hr_conversation_join(hr_request *request, const char *role);
 
-/* Adds to "content" or "reasoning_content" a string, a part with text, or an array of those. */
+/* Adds to "content" or "reasoning_content" a string, a part with text, or an array of those.
+ * The content may also have pictures and clips. */
 void hr_conversation_add_text(hr_request *request, json_t *message, const char *field,
                               json_t *content);
 

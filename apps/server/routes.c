@@ -1,13 +1,14 @@
 #include "routes.h"
 
 #include "access.h"
+#include "media.h"
 #include "web.h"
 
 #include <string.h>
 
 #define PAGE_POLICY                                                                                \
     "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; "              \
-    "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
+    "media-src data:; connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
 
 /* Returns the answer, or NULL if the request has a refusal. */
 typedef json_t *query_fn(const hr_served *served, hr_request *request, const json_t *body);
@@ -18,7 +19,8 @@ typedef struct route {
     const hr_dialect *dialect;
     void (*show)(const hr_site *site, hr_client *client);
     query_fn *query;
-    bool open; /* needs no key */
+    bool open;  /* needs no key */
+    bool media; /* its body may use the room for pictures and clips */
 } route;
 
 static json_t *count_tokens(const hr_served *served, hr_request *request, const json_t *body) {
@@ -49,8 +51,10 @@ static json_t *tokenize(const hr_served *served, hr_request *request, const json
     bool chat = hr_field(body, "messages");
     if (chat) hr_chat_completions.read(request, body);
     if (!(chat ? hr_prepare_conversation(served, request, &prompt)
-               : encode_text(served, body, &prompt, &request->refusal)))
+               : encode_text(served, body, &prompt, &request->refusal))) {
+        hr_free((hr_token *)prompt.tokens);
         return NULL;
+    }
     json_t *ids = json_array();
     for (size_t i = 0; i < prompt.count; i++)
         json_array_append_new(ids, json_integer(prompt.tokens[i]));
@@ -70,11 +74,11 @@ static json_t *detokenize(const hr_served *served, hr_request *request, const js
 }
 
 static const route routes[] = {
-    {"/chat/completions", .dialect = &hr_chat_completions},
+    {"/chat/completions", .dialect = &hr_chat_completions, .media = true},
     {"/completions", .dialect = &hr_completions},
-    {"/responses", .dialect = &hr_responses},
-    {"/messages", .dialect = &hr_messages},
-    {"/messages/count_tokens", .dialect = &hr_messages, .query = count_tokens},
+    {"/responses", .dialect = &hr_responses, .media = true},
+    {"/messages", .dialect = &hr_messages, .media = true},
+    {"/messages/count_tokens", .dialect = &hr_messages, .query = count_tokens, .media = true},
     {"/tokenize", .query = tokenize},
     {"/detokenize", .query = detokenize},
     {"/models", .show = hr_send_models},
@@ -109,12 +113,15 @@ static bool send_page(hr_client *client) {
 static bool post(hr_site *site, hr_client *client, const route *r, hr_refusal *refusal) {
     if (site->stopping) return hr_refuse_as(refusal, 503, NULL, "the server is shutting down");
     struct evbuffer *text = hr_client_body(client);
-    json_t *body =
-        hr_parse_object((char *)evbuffer_pullup(text, -1), evbuffer_get_length(text), refusal);
+    char *bytes = (char *)evbuffer_pullup(text, -1);
+    size_t size = evbuffer_get_length(text);
+    json_t *body = hr_prepare_check_size(&site->served, r->media ? hr_bytes_beside_base64(bytes, size) : size, refusal)
+                       ? hr_parse_object(bytes, size, refusal) : NULL;
     evbuffer_drain(text, SIZE_MAX);
     if (!body) return false;
     hr_request request;
     hr_request_init(&request, body, &site->served.options->sampling);
+    request.text_bytes = size;
     if (r->query) {
         json_t *result = r->query(&site->served, &request, body);
         if (result)

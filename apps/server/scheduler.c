@@ -140,7 +140,9 @@ static bool begin_task(hr_scheduler *s, hr_task *task) {
         if (tokens_in_common(task, s->running[i]) >= WORTH_WAITING)
             hr_prefix_cache_remember(s->cache, s->running[i]->session, NULL);
     task->session = hr_session_create(s->model, &task->error);
-    if (!task->session || !hr_task_open(task)) return false;
+    if (!task->session || !hr_task_open(task) ||
+        !hr_session_attach(task->session, task->recipe->items, task->recipe->item_count, &task->error))
+        return false;
     if (task->scores_prompt) return true;
     if (!hr_prefix_cache_resume(s->cache, task->session, &task->prompt, &task->error)) return false;
     s->now.cached_tokens += task->prompt.cached;
@@ -249,6 +251,8 @@ static size_t plan_pass(hr_scheduler *s, size_t *prompt_tokens) {
                              : hr_prefix_cache_next(s->cache, task->session, &task->prompt);
             if (step.count > room) step.count = room;
             if (step.count < left) step.pick = NULL;
+            if (!hr_session_encode_media(task->session, step.tokens, step.count, &task->error))
+                continue; /* a corrupt file must not fail the others' step */
             room -= step.count;
             *prompt_tokens += step.count;
         }

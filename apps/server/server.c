@@ -119,9 +119,10 @@ bool hr_server_run(hr_server *server, hr_model *model, hr_error *err) {
     hr_scheduler *scheduler = hr_scheduler_create(model, options, server->bell[1]);
     hr_model_info info = hr_scheduler_read(scheduler, NULL).info;
     server->site = (hr_site){
-        .served = {options, hr_model_tokenizer(model, NULL), info.vocabulary, info.context},
+        .served = {options, model, hr_model_tokenizer(model, NULL), info.vocabulary, info.context},
         .answers = {.base = server->base, .scheduler = scheduler, .options = options},
         .started = time(NULL)};
+    hr_http_allow_media(server->http, options->max_media);
     signal(SIGPIPE, SIG_IGN);
     server->rung = watch(server, server->bell[0], EV_READ, on_bell);
     server->terminated = watch(server, SIGTERM, EV_SIGNAL, on_signal);

@@ -12,6 +12,8 @@
 enum {
     HR_BODIES_AT_ONCE = 8,                           /* being received or answered */
     HR_BODIES_RESERVED = 2 * HR_BODIES_AT_ONCE + 32, /* and one being parsed and tokenized */
+    HR_MEDIA_AT_ONCE = 2,                            /* likewise, for the room for media */
+    HR_MEDIA_RESERVED = 2 * HR_MEDIA_AT_ONCE + 5,
     HR_BYTES_PER_REPLY = 6 << 20, /* a sampler and a grammar, for 262,144 tokens */
 };
 
@@ -22,6 +24,8 @@ typedef struct hr_server_options {
     uint32_t port, parallel, queue;
     uint32_t timeout; /* seconds that a client may take to send, or to go on reading */
     uint64_t max_body;
+    uint64_t max_media; /* more for a body's pictures and clips; 0 for a model of text */
+    uint32_t image_tokens;
     bool think, no_think; /* for requests that do not say */
     hr_sampling sampling; /* likewise */
     hr_prefix_options cache;

@@ -54,6 +54,7 @@ void hr_send_metrics(const hr_site *site, hr_client *client) {
         {"tokens_predicted_seconds_total", "counter", "Time in other passes", now.decode.seconds},
         {"drafted_tokens_total", "counter", "Tokens drafted", now.stats.drafted},
         {"accepted_tokens_total", "counter", "Drafted tokens that were right", now.stats.accepted},
+        {"media_encoded_total", "counter", "Runs of a tower", now.stats.media_encoded},
         {"replies_total", "counter", "Replies ended, in any way", now.replies},
         {"requests_processing", "gauge", "Replies being made", now.running},
         {"requests_deferred", "gauge", "Replies in the queue", now.queued},
@@ -121,6 +122,8 @@ void hr_send_state(const hr_site *site, hr_client *client) {
                               recent_rate(&now.decode));
     hr_json_with(state, COUNTS({"threads", info->threads}, {"context", info->context},
                                {"parallel", site->served.options->parallel}));
+    json_object_set_new(state, "sees", json_boolean(info->sees));
+    json_object_set_new(state, "hears", json_boolean(info->hears));
     json_t *memory = COUNTS({"budget", info->budget}, {"peak_rss", now.stats.peak_rss_bytes},
                             {"process", info->process_bytes}, {"dense", info->dense_bytes},
                             {"expert_cache", info->cache_bytes}, {"experts", info->expert_bytes},

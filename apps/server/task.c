@@ -5,6 +5,8 @@
 
 void hr_recipe_destroy(hr_recipe *recipe) {
     if (!recipe) return;
+    for (size_t i = 0; i < recipe->item_count; i++)
+        hr_media_close(recipe->items[i]);
     free(recipe->biases);
     free((void *)recipe->reply.stops);
     free((char *)recipe->reply.tools);

@@ -32,6 +32,8 @@ typedef struct hr_recipe {
     hr_sampling sampling;
     hr_bias *biases;
     size_t bias_count;
+    hr_media *items[HR_MEDIA_MAX_ITEMS];
+    size_t item_count;
     hr_reply_options reply; /* with its own tools, schema and list of stops */
 } hr_recipe;
 

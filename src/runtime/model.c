@@ -112,9 +112,10 @@ static void measure_needs(hr_model *model, const hr_model_options *o, uint64_t p
     hr_cache_sizes cache = hr_cache_get_sizes(model->store.cache);
     /* Biased routing follows the cache's size, which must then be the same in every run. */
     uint64_t held = o->route_bias > 0 ? hr_steady_resident_bytes() : hr_resident_bytes();
+    uint64_t for_media = model->media.patch || model->media.mel_bins ? o->media_reserved : 0;
     model->needs = (hr_needs){
         .process = held + PROCESS_MARGIN + model->threads * HR_THREAD_MARGIN +
-                   HR_MIN(o->reserved, (uint64_t)1 << 60),
+                   HR_MIN(o->reserved, (uint64_t)1 << 60) + HR_MIN(for_media, (uint64_t)1 << 60),
         .weights =
             hr_loan_bytes(model->store.weights.bytes) + hr_row_cache_bytes(model->store.ngrams),
         .tables = hr_loan_bytes(model->store.tables.bytes),

@@ -45,6 +45,64 @@ static bool wrap_content(json_t *message, const char *before, const char *after,
                        json_pack("s+%+", before, text.bytes, text.length, after), err);
 }
 
+/* ---- Pictures and sound -------------------------------------------------------------------- */
+
+bool hr_is_media_part(const json_t *part) {
+    hr_span type = hr_json_span(json_object_get(part, "type"));
+    return hr_span_is(type, "image") || hr_span_is(type, "audio");
+}
+
+json_t *hr_text_part(json_t *string) {
+    return json_pack("{s:s, s:o}", "type", "text", "text", string);
+}
+
+json_t *hr_content_parts(const json_t *message) {
+    json_t *content = json_object_get(message, "content");
+    if (json_is_array(content)) return json_copy(content);
+    return json_string_length(content) ? json_pack("[o]", hr_text_part(json_incref(content)))
+                                       : json_array();
+}
+
+/* Moves a message's media to `moved`, and leaves it a string. */
+static bool take_media(json_t *message, json_t *moved, hr_error *err) {
+    json_t *parts = hr_content_parts(message);
+    size_t before = json_array_size(moved);
+    for (size_t i = 0; i < json_array_size(parts); i++)
+        if (hr_is_media_part(json_array_get(parts, i)))
+            json_array_append(moved, json_array_get(parts, i));
+    bool had_media = json_array_size(moved) > before;
+    bool ok = !had_media || hr_json_put(message, "content", json_string(""), err);
+    for (size_t i = 0; ok && had_media && i < json_array_size(parts); i++) {
+        const char *text = json_string_value(json_object_get(json_array_get(parts, i), "text"));
+        ok = !text || wrap_content(message, "", text, err);
+    }
+    json_decref(parts);
+    return ok;
+}
+
+/* Gemma's template would drop these. A placeholder that is lost here is missed when items are
+ * placed. */
+static bool move_media(const adapter *a) {
+    json_t *moved = json_array();
+    bool ok = true;
+    for (size_t i = 0; ok && i < json_array_size(a->messages); i++) {
+        json_t *message = json_array_get(a->messages, i), *next = json_array_get(a->messages, i + 1);
+        if (has_role(message, "system") || has_role(message, "tool"))
+            ok = take_media(message, moved, a->err);
+        if (!json_array_size(moved) || has_role(next, "tool")) continue;
+        if (!has_role(next, "user"))
+            json_array_insert_new(a->messages, i + 1, json_pack("{s:s}", "role", "user"));
+        next = json_array_get(a->messages, i + 1);
+        json_t *own = hr_content_parts(next);
+        json_array_extend(moved, own);
+        json_decref(own);
+        ok = ok && hr_json_put(next, "content", json_copy(moved), a->err);
+        json_array_clear(moved);
+    }
+    json_decref(moved);
+    return ok;
+}
+
 /* ---- Tools --------------------------------------------------------------------------------- */
 
 /* Release it with free. If memory runs out, json_dumps may leave a key out and not fail. */
@@ -229,7 +287,7 @@ bool hr_render_adapted(hr_span source, json_t *own, json_t *request, hr_renderin
     adapter a = {.source = source, .own = own, .err = err};
     choose_marks(&a);
     bool open = json_is_true(json_object_get(request, "continue_final_message"));
-    bool ok = copy_conversation(&a, request) && describe_tools(&a) && spell_calls(&a) &&
+    bool ok = copy_conversation(&a, request) && move_media(&a) && describe_tools(&a) && spell_calls(&a) &&
               (!open || mark_ending(&a)) && disguise_late_system(&a) &&
               hr_jinja_render(source, own, a.variables, out, err);
     json_decref(a.variables);

@@ -29,12 +29,44 @@ json_t *hr_chat_variables(const hr_chat *chat) {
     return chat->variables;
 }
 
+static bool out_of_memory(hr_error *err) {
+    return hr_fail(err, HR_ERROR_MEMORY, "out of memory for a message; close other programs");
+}
+
+static bool add_message(hr_chat *chat, const char *role, json_t *content, hr_error *err) {
+    json_t *message = json_pack("{s:s, s:o}", "role", role, "content", content);
+    return !json_array_append_new(json_object_get(chat->variables, "messages"), message) ||
+           out_of_memory(err);
+}
+
+/* The last message, if it has this role. */
+static json_t *last_of_role(const hr_chat *chat, const char *role) {
+    const json_t *messages = json_object_get(chat->variables, "messages");
+    json_t *last = json_array_get(messages, json_array_size(messages) - 1);
+    return hr_span_is(hr_json_span(json_object_get(last, "role")), role) ? last : NULL;
+}
+
 bool hr_chat_add(hr_chat *chat, const char *role, const char *text, size_t length, hr_error *err) {
     if (!hr_utf8_check(hr_span_of(role), err) || !hr_utf8_check((hr_span){text, length}, err))
         return false;
-    json_t *message = json_pack("{s:s, s:s%}", "role", role, "content", length ? text : "", length);
-    return !json_array_append_new(json_object_get(chat->variables, "messages"), message) ||
-           hr_fail(err, HR_ERROR_MEMORY, "out of memory for a message; close other programs");
+    json_t *string = json_stringn(length ? text : "", length);
+    json_t *parts = json_object_get(last_of_role(chat, role), "content");
+    if (!hr_is_media_part(json_array_get(parts, json_array_size(parts) - 1)))
+        return add_message(chat, role, string, err);
+    return !json_array_append_new(parts, hr_text_part(string)) || out_of_memory(err);
+}
+
+bool hr_chat_add_media(hr_chat *chat, const char *role, hr_media_kind kind, hr_error *err) {
+    if (!hr_utf8_check(hr_span_of(role), err)) return false;
+    if (kind != HR_MEDIA_IMAGE && kind != HR_MEDIA_AUDIO)
+        return hr_fail(err, HR_ERROR_ARGUMENT, "the kind must be HR_MEDIA_IMAGE or HR_MEDIA_AUDIO");
+    json_t *last = last_of_role(chat, role), *parts = hr_content_parts(last);
+    if (json_array_append_new(parts,
+                              json_pack("{s:s}", "type", kind == HR_MEDIA_IMAGE ? "image" : "audio"))) {
+        json_decref(parts);
+        return out_of_memory(err);
+    }
+    return last ? hr_json_put(last, "content", parts, err) : add_message(chat, role, parts, err);
 }
 
 bool hr_chat_set(hr_chat *chat, const char *name, const char *json, hr_error *err) {

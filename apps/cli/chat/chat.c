@@ -15,7 +15,76 @@
 #define BLANKS " \t\n"
 #define STATE_ENDING ".hrstate"
 
+/* ---- Pictures and sound -------------------------------------------------------------------- */
+
+/* Call it whenever messages have been dropped. */
+static void close_dropped_media(hr_conversation *c) {
+    size_t kept = 0;
+    while (hr_transcript_file(c->messages, kept).path)
+        kept++;
+    hr_attachments_remove(&c->media, kept, hr_conversation_sent(c));
+}
+
+static void drop_unsent(hr_conversation *c) {
+    hr_attachments_remove(&c->media, hr_conversation_sent(c), c->media.count);
+    json_array_clear(c->unsent);
+}
+
+static bool open_file(const hr_conversation *c, hr_attachments *media, hr_media_file file,
+                      hr_error *err) {
+    return hr_attachments_add(media, c->engine.model, c->settings, file,
+                              hr_cli_media_room(c->settings), err);
+}
+
+/* A saved conversation names the file by its full path. */
+static bool attach(hr_conversation *c, hr_media_file file, hr_error *err) {
+    char *full = realpath(file.path, NULL);
+    if (!full) return fail_errno(err, "open", file.path);
+    json_t *part = hr_transcript_file_part((hr_media_file){full, file.kind});
+    free(full);
+    bool ok = (part || fail(err, "the path of %s is not UTF-8; rename it", file.path)) &&
+              open_file(c, &c->media, file, err);
+    if (ok) {
+        hr_report_append(c->unsent, json_incref(part));
+        hr_media_info info = HR_INIT(hr_media_info);
+        hr_media_get_info(c->media.items[c->media.count - 1], &info);
+        hr_terminal_note("%s goes with the next message, as %" PRIu32 " tokens", file.path,
+                         info.tokens);
+    }
+    json_decref(part);
+    return ok;
+}
+
+/* A message that got no reply stays for /retry, until another takes its place. */
+static bool say(hr_conversation *c, const char *text, hr_error *err) {
+    if (!hr_cli_check_utf8(text, strlen(text), "the message", err)) return false;
+    hr_transcript_drop(c->messages, "user");
+    close_dropped_media(c);
+    json_t *message = hr_transcript_message("user", text);
+    if (json_array_size(c->unsent)) {
+        hr_report_append(c->unsent, json_pack("{s:s, s:s}", "type", "text", "text", text));
+        hr_report_set(message, "content", json_copy(c->unsent));
+        json_array_clear(c->unsent);
+    }
+    hr_report_append(c->messages, message);
+    return hr_conversation_reply(c, err);
+}
+
 /* ---- Commands ------------------------------------------------------------------------------ */
+
+static bool image(hr_conversation *c, const char *path, hr_error *err) {
+    return attach(c, (hr_media_file){path, HR_MEDIA_IMAGE}, err);
+}
+
+static bool audio(hr_conversation *c, const char *path, hr_error *err) {
+    return attach(c, (hr_media_file){path, HR_MEDIA_AUDIO}, err);
+}
+
+static bool send_alone(hr_conversation *c, const char *path, hr_error *err) {
+    (void)path;
+    if (!json_array_size(c->unsent)) return fail(err, "there is nothing to send; use /image or /audio");
+    return say(c, "", err);
+}
 
 static bool retry(hr_conversation *c, const char *path, hr_error *err) {
     (void)path;
@@ -32,7 +101,13 @@ static bool drop_exchange(json_t *messages) {
 
 static bool undo(hr_conversation *c, const char *path, hr_error *err) {
     (void)path;
+    if (json_array_size(c->unsent)) {
+        drop_unsent(c);
+        hr_terminal_note("took back what was attached");
+        return true;
+    }
     if (!drop_exchange(c->messages)) return fail(err, "there is no message to take back");
+    close_dropped_media(c);
     hr_terminal_note("took back the last message");
     return true;
 }
@@ -41,6 +116,8 @@ static bool clear(hr_conversation *c, const char *path, hr_error *err) {
     (void)path, (void)err;
     while (drop_exchange(c->messages))
         ;
+    drop_unsent(c);
+    close_dropped_media(c);
     hr_terminal_note("started a new conversation");
     return true;
 }
@@ -74,7 +151,17 @@ static bool save(hr_conversation *c, const char *path, hr_error *err) {
 static bool load(hr_conversation *c, const char *path, hr_error *err) {
     json_t *messages = hr_transcript_load(path, err);
     if (!messages) return false;
+    hr_attachments media = {0};
+    for (hr_media_file file; (file = hr_transcript_file(messages, media.count)).path;) {
+        if (open_file(c, &media, file, err)) continue;
+        hr_attachments_remove(&media, 0, media.count);
+        json_decref(messages);
+        return false;
+    }
+    drop_unsent(c);
+    hr_attachments_remove(&c->media, 0, c->media.count);
     json_decref(c->messages);
+    c->media = media;
     c->messages = messages;
     hr_terminal_note("loaded %zu messages", json_array_size(messages));
     char *state = hr_cli_format("%s" STATE_ENDING, path);
@@ -98,6 +185,9 @@ typedef struct command {
 static bool help(hr_conversation *c, const char *path, hr_error *err);
 
 static const command commands[] = {
+    {"/image", true, image, "add a picture to the next message"},
+    {"/audio", true, audio, "add a clip to it"},
+    {"/send", false, send_alone, "send those with no text"},
     {"/retry", false, retry, "answer the last message again"},
     {"/undo", false, undo, "take back the last message and its reply"},
     {"/clear", false, clear, "start again, with the same system message"},
@@ -114,7 +204,7 @@ static bool help(hr_conversation *c, const char *path, hr_error *err) {
     (void)c, (void)path, (void)err;
     for (const command *row = commands; row < commands + COUNT(commands); row++)
         if (row->help)
-            fprintf(stderr, "  %-6s%-7s%s\n", row->name, row->takes_file ? "FILE" : "", row->help);
+            fprintf(stderr, "  %-7s%-6s%s\n", row->name, row->takes_file ? "FILE" : "", row->help);
     fputs("Ctrl-C stops a reply. Alt-Enter, or \\ before Enter, starts another line.\n", stderr);
     return true;
 }
@@ -156,14 +246,6 @@ static bool obey(hr_conversation *c, char *line, bool *quit, hr_error *err) {
 
 /* ---- The conversation ---------------------------------------------------------------------- */
 
-/* A message that got no reply stays for /retry, until another takes its place. */
-static bool say(hr_conversation *c, const char *message, hr_error *err) {
-    if (!hr_cli_check_utf8(message, strlen(message), "the message", err)) return false;
-    hr_transcript_drop(c->messages, "user");
-    hr_report_append(c->messages, hr_transcript_message("user", message));
-    return hr_conversation_reply(c, err);
-}
-
 /* A person is told of a failure and goes on; a script ends with it. */
 static bool converse(hr_conversation *c, hr_editor *editor, hr_error *err) {
     bool interactive = hr_editor_is_interactive(editor), ok = true;
@@ -190,10 +272,15 @@ static bool converse(hr_conversation *c, hr_editor *editor, hr_error *err) {
 /* A missing template or a wrong flag is found before any weight is read. */
 static bool start(hr_conversation *c, hr_error *err) {
     const hr_settings *settings = c->settings;
+    hr_settings opening = *settings;
+    /* The files held, those of a conversation that is being loaded, and one being opened. */
+    opening.options.media_reserved = 3 * hr_cli_media_room(settings);
     if (!hr_cli_check_prompt_flags(settings, true, err) ||
-        !hr_engine_open(&c->engine, settings->model, settings, err) ||
+        !hr_engine_open(&c->engine, settings->model, &opening, err) ||
         !(c->tokenizer = hr_model_tokenizer(c->engine.model, err)))
         return false;
+    for (size_t i = 0; i < settings->media.count; i++)
+        if (!attach(c, settings->media.list[i], err)) return false;
     if (settings->system)
         hr_report_append(c->messages, hr_transcript_message("system", settings->system));
     hr_sampling sampling = hr_cli_choose_sampling(c->tokenizer, &settings->sampling);
@@ -213,6 +300,7 @@ static bool report(const hr_conversation *c, hr_error *err) {
     json_t *all = hr_cli_need(json_pack("{s:O}", "turns", c->turns));
     hr_report_count(all, "seed", c->settings->sampling.seed);
     hr_report_count(all, "peak_rss_bytes", stats.peak_rss_bytes);
+    hr_report_count(all, "media_encoded", stats.media_encoded);
     bool ok = hr_report_print_json(all, err);
     json_decref(all);
     return ok;
@@ -221,10 +309,14 @@ static bool report(const hr_conversation *c, hr_error *err) {
 bool hr_cli_chat(const hr_settings *settings, hr_error *err) {
     hr_conversation c = {.settings = settings,
                          .messages = hr_cli_need(json_array()),
+                         .unsent = hr_cli_need(json_array()),
                          .turns = hr_cli_need(json_array())};
-    hr_editor *editor = start(&c, err) ? hr_editor_open() : NULL;
+    hr_editor *editor = start(&c, err) ? hr_editor_open(!settings->no_history) : NULL;
     bool ok = editor && converse(&c, editor, err) && (!settings->json || report(&c, err));
+    if (ok && json_array_size(c.unsent)) hr_terminal_note("what was attached last was never sent");
     hr_editor_close(editor);
+    hr_attachments_remove(&c.media, 0, c.media.count);
+    json_decref(c.unsent);
     hr_session_destroy(c.session);
     hr_prefix_cache_destroy(c.cache);
     hr_engine_close(&c.engine);

@@ -1,10 +1,10 @@
 #include "editor.h"
 
+#include "history.h"
 #include "input.h"
 #include "terminal.h"
 
 #include <errno.h>
-#include <histedit.h>
 #include <langinfo.h>
 #include <locale.h>
 #include <poll.h>
@@ -15,11 +15,12 @@
 
 #define SEND_KEY "\036" /* no key that anybody types; Enter presses it to end the message */
 
-enum { HISTORY_ENTRIES = 1000, MAX_MESSAGE_MIB = 16 };
+enum { MAX_MESSAGE_MIB = 16 };
 
 struct hr_editor {
     EditLine *line; /* NULL without a terminal */
     History *history;
+    char *history_path; /* NULL if none is kept */
 };
 
 size_t hr_editor_command(const char *text) {
@@ -54,7 +55,7 @@ static unsigned char enter(EditLine *line, wint_t key) {
     return CC_NORM;
 }
 
-hr_editor *hr_editor_open(void) {
+hr_editor *hr_editor_open(bool lasting) {
     hr_editor *editor = hr_cli_alloc(1, sizeof *editor);
     if (!isatty(STDIN_FILENO) || !isatty(STDERR_FILENO)) return editor;
     /* Models speak UTF-8, whatever the locale. */
@@ -62,10 +63,8 @@ hr_editor *hr_editor_open(void) {
         setlocale(LC_CTYPE, "C.UTF-8");
     FILE *screen = isatty(STDOUT_FILENO) ? stdout : stderr;
     EditLine *line = editor->line = hr_cli_need(el_init("headrace", stdin, screen, stderr));
-    editor->history = hr_cli_need(history_init());
-    HistEvent event;
-    history(editor->history, &event, H_SETSIZE, HISTORY_ENTRIES);
-    history(editor->history, &event, H_SETUNIQUE, 1);
+    editor->history_path = lasting ? hr_history_path() : NULL;
+    editor->history = hr_history_load(editor->history_path);
     el_set(line, EL_HIST, history, editor->history);
     el_set(line, EL_EDITOR, "emacs");
     el_set(line, EL_PROMPT, prompt);
@@ -92,11 +91,22 @@ void hr_editor_close(hr_editor *editor) {
         el_end(editor->line);
         history_end(editor->history);
     }
+    free(editor->history_path);
     free(editor);
 }
 
 bool hr_editor_is_interactive(const hr_editor *editor) {
     return editor->line;
+}
+
+static void remember(hr_editor *editor, const char *message) {
+    HistEvent event;
+    history(editor->history, &event, H_ENTER, message);
+    hr_error err;
+    if (!editor->history_path || hr_history_append(editor->history_path, message, &err)) return;
+    hr_terminal_note("what you type will not be kept: %s", err.message);
+    free(editor->history_path);
+    editor->history_path = NULL;
 }
 
 static char *edit(hr_editor *editor) {
@@ -109,8 +119,7 @@ static char *edit(hr_editor *editor) {
     }
     size_t length = strlen(typed);
     char *message = hr_cli_need(strndup(typed, length - (length && typed[length - 1] == '\n')));
-    HistEvent event;
-    if (*message) history(editor->history, &event, H_ENTER, message);
+    if (*message) remember(editor, message);
     return message;
 }
 

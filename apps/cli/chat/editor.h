@@ -10,7 +10,8 @@
 
 typedef struct hr_editor hr_editor;
 
-hr_editor *hr_editor_open(void);
+/* With `lasting`, the history of a terminal outlives the run. */
+hr_editor *hr_editor_open(bool lasting);
 void hr_editor_close(hr_editor *editor);
 bool hr_editor_is_interactive(const hr_editor *editor);
 

@@ -30,11 +30,43 @@ bool hr_transcript_drop(json_t *messages, const char *role) {
            !json_array_remove(messages, json_array_size(messages) - 1);
 }
 
+json_t *hr_transcript_file_part(hr_media_file file) {
+    return json_pack("{s:s, s:s}", "type", file.kind == HR_MEDIA_IMAGE ? "image" : "audio", "path",
+                     file.path);
+}
+
+static hr_media_file file_of(const json_t *part) {
+    hr_media_kind kind = says(part, "type", "image")   ? HR_MEDIA_IMAGE
+                         : says(part, "type", "audio") ? HR_MEDIA_AUDIO
+                                                       : HR_MEDIA_ANY;
+    return (hr_media_file){kind ? json_string_value(json_object_get(part, "path")) : NULL, kind};
+}
+
+hr_media_file hr_transcript_file(const json_t *messages, size_t index) {
+    for (size_t m = 0; m < json_array_size(messages); m++) {
+        const json_t *parts = json_object_get(json_array_get(messages, m), "content");
+        for (size_t p = 0; p < json_array_size(parts); p++) {
+            hr_media_file file = file_of(json_array_get(parts, p));
+            if (file.path && !index--) return file;
+        }
+    }
+    return (hr_media_file){0};
+}
+
+static bool is_content(const json_t *content) {
+    for (size_t i = 0; i < json_array_size(content); i++) {
+        const json_t *part = json_array_get(content, i);
+        bool is_text = says(part, "type", "text") && json_is_string(json_object_get(part, "text"));
+        if (!is_text && !file_of(part).path) return false;
+    }
+    return json_is_string(content) || json_array_size(content);
+}
+
 static bool is_message(const json_t *message) {
     const json_t *reasoning = json_object_get(message, "reasoning_content");
     return (says(message, "role", "system") || says(message, "role", "user") ||
             says(message, "role", "assistant")) &&
-           json_is_string(json_object_get(message, "content")) &&
+           is_content(json_object_get(message, "content")) &&
            (!reasoning || json_is_string(reasoning));
 }
 
@@ -84,19 +116,15 @@ static bool may_replace(const char *path, hr_error *err) {
     return old || fail(err, "%s exists and is not a saved conversation; choose another name", path);
 }
 
+static bool write_json(FILE *stream, void *file) {
+    return !json_dumpf(file, stream, JSON_INDENT(2)) && fputc('\n', stream) != EOF;
+}
+
 bool hr_transcript_save(json_t *messages, const char *path, hr_error *err) {
     if (!may_replace(path, err)) return false;
     json_t *file = hr_cli_need(
         json_pack("{s:s, s:i, s:O}", "format", FORMAT, "version", VERSION, "messages", messages));
-    char *unfinished = hr_cli_format("%s.XXXXXX", path);
-    int descriptor = mkstemp(unfinished);
-    FILE *stream = descriptor < 0 ? NULL : hr_cli_need(fdopen(descriptor, "w"));
-    bool ok = (stream && !json_dumpf(file, stream, JSON_INDENT(2)) && fputc('\n', stream) != EOF &&
-               !fflush(stream) && !fsync(descriptor) && !rename(unfinished, path)) ||
-              fail_errno(err, "write", path);
-    if (stream) fclose(stream);
-    if (stream && !ok) unlink(unfinished);
-    free(unfinished);
+    bool ok = hr_cli_replace_file(path, write_json, file, err);
     json_decref(file);
     return ok;
 }

@@ -2,7 +2,7 @@
 #ifndef HR_CLI_CHAT_TURN_H
 #define HR_CLI_CHAT_TURN_H
 
-#include "engine.h"
+#include "attachments.h"
 
 #include <jansson.h>
 
@@ -13,8 +13,15 @@ typedef struct hr_conversation {
     hr_prefix_cache *cache;
     hr_session *session;
     json_t *messages;
+    json_t *unsent;       /* the parts that name the next message's pictures and clips */
+    hr_attachments media; /* those of the messages, and then those */
     json_t *turns; /* a report of each reply so far */
 } hr_conversation;
+
+/* How many of `media` belong to the messages. */
+static inline size_t hr_conversation_sent(const hr_conversation *c) {
+    return c->media.count - json_array_size(c->unsent);
+}
 
 /* Lays the messages out, ready for a reply. Release prompt->tokens with hr_free. */
 bool hr_conversation_prompt(const hr_conversation *c, const json_t *messages, hr_prompt *prompt,

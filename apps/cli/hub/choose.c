@@ -1,10 +1,11 @@
 /* Chooses the files that make up a model. The same steps download them, or check the cache.
  *
- * Weights come last, so a snapshot that has all of them has everything. */
+ * Weights come last, so a snapshot that has all of them has everything that text needs. */
 #include "hub/repo.h"
 
 #include "terminal.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -130,6 +131,41 @@ static bool choose_file(const hr_repo *repo, const char *choice, const char **na
                 repo->name);
 }
 
+/* ---- Towers -------------------------------------------------------------------------------- */
+
+/* Other families' towers would be a download in vain. The architecture is a GGUF file's first key. */
+static bool is_gemma(const hr_repo *repo, const char *name) {
+    static const char value[] = "\6\0\0\0\0\0\0\0gemma4";
+    char *path = hr_repo_file_path(repo, name), start[4096];
+    FILE *file = fopen(path, "rbe");
+    size_t size = file ? fread(start, 1, sizeof start, file) : 0;
+    if (file) fclose(file);
+    free(path);
+    return memmem(start, size, value, sizeof value - 1);
+}
+
+/* 0 for a file that is no mmproj, or lies neither in the model's folder nor above it. */
+static size_t merit(const char *name, const char *model) {
+    static const char *const tags[] = {"F32", "Q8_0", "BF16", "F16"};
+    const char *slash = strrchr(name, '/');
+    size_t folder = slash ? (size_t)(slash + 1 - name) : 0, rank = COUNT(tags);
+    if (!has_extension(name, ".gguf") || !strcasestr(name + folder, "mmproj") ||
+        strncmp(name, model, folder) != 0)
+        return 0;
+    while (rank && !has_tag(name, tags[rank - 1]))
+        rank--;
+    return 1 + rank + folder * (COUNT(tags) + 1);
+}
+
+static bool require_mmproj(hr_repo *repo, const char *model, hr_error *err) {
+    if (!repo->online || repo->without_mmproj || !is_gemma(repo, model)) return true;
+    const char *best = "";
+    for (const char *name = NULL; (name = next_name(repo->files, name));) {
+        if (merit(name, model) > merit(best, model)) best = name;
+    }
+    return !*best || require(repo, best, err);
+}
+
 /* ---- Folders ------------------------------------------------------------------------------- */
 
 /* Adds the files that the index names to `shards`. */
@@ -206,6 +242,6 @@ char *hr_repo_obtain_model(hr_repo *repo, const char *choice, hr_error *err) {
     const char *name = NULL;
     bool ok = folder
                   ? require_folder(repo, err)
-                  : choose_file(repo, choice, &name, err) && require_with_shards(repo, name, err);
+                  : choose_file(repo, choice, &name, err) && require_with_shards(repo, name, err) && require_mmproj(repo, name, err);
     return ok ? hr_repo_file_path(repo, name) : NULL;
 }

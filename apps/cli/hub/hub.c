@@ -78,8 +78,8 @@ static char *from_hub(hr_repo *repo, const char *choice, hr_error *err) {
     return NULL;
 }
 
-static char *find(const char *name, const char *revision, bool cache_first, hr_error *err) {
-    hr_repo repo = {.revision = revision};
+static char *find(const char *name, const hr_settings *settings, bool cache_first, hr_error *err) {
+    hr_repo repo = {.revision = settings->revision, .without_mmproj = settings->options.mmproj};
     const char *choice;
     char *path = NULL;
     if (open_repo(&repo, name, &choice, err)) {
@@ -94,11 +94,11 @@ static char *find(const char *name, const char *revision, bool cache_first, hr_e
     return path;
 }
 
-char *hr_hub_pull(const char *name, const char *revision, hr_error *err) {
-    return find(name, revision, false, err);
+char *hr_hub_pull(const char *name, const hr_settings *settings, hr_error *err) {
+    return find(name, settings, false, err);
 }
 
-char *hr_hub_locate(const char *model, const char *revision, hr_error *err) {
+char *hr_hub_locate(const char *model, const hr_settings *settings, hr_error *err) {
     if (strncmp(model, PREFIX, strlen(PREFIX)) != 0) return hr_cli_need(strdup(model));
-    return find(model, revision, true, err);
+    return find(model, settings, true, err);
 }

@@ -20,7 +20,7 @@ typedef struct hr_repo {
     char commit[SHA1_DIGITS + 1]; /* empty while unknown */
     json_t *files;                /* what is known of each file, by name; NULL with no listing */
     char *cache, *folder;         /* the cache's root, and this repository's name in it */
-    bool online;
+    bool online, without_mmproj;
     char *endpoint;
     hr_http http;
 } hr_repo;

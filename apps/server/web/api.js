@@ -1,4 +1,4 @@
-// The two routes that the page uses. Their paths are relative, for the sake of proxies.
+// The routes that the page uses. Their paths are relative, for the sake of proxies.
 import { settings } from "./storage.js";
 
 export class KeyError extends Error {}
@@ -15,6 +15,12 @@ async function request(path, options) {
 
 export async function fetchState() {
   return (await request("state", { signal: AbortSignal.timeout(10000) })).json();
+}
+
+// Fails, in the server's words, if the model cannot take this picture or clip.
+export async function checkPart(part) {
+  const body = JSON.stringify({ messages: [{ role: "user", content: [part] }] });
+  await request("v1/messages/count_tokens", { method: "POST", body });
 }
 
 function requestBody(messages) {

@@ -1,9 +1,11 @@
 // The conversation on show, and the list of the others.
 import { streamChat } from "./api.js";
-import { byId, copyButton, element, update } from "./dom.js";
+import { byId, copyButton, element, newId, update } from "./dom.js";
 import { wakeEngine } from "./engine.js";
 import { markdown } from "./markdown.js";
+import { forgetItem, itemNode, toPart, urlOf } from "./media.js";
 import { deleteChat, listChats, loadChat, saveChat } from "./storage.js";
+import { keepWaitingItems, waitingItems } from "./tray.js";
 
 const PAINT_MS = 50; // a page that paints every token takes cores from the model
 const NEAR_END_PX = 60;
@@ -39,15 +41,19 @@ function paint(node, message, busy) {
   if (following) scroller.scrollTop = scroller.scrollHeight;
 }
 
+function userNode({ content, items = [] }) {
+  const shown = element("div", { className: "items" }, items.map((item) => itemNode(item)));
+  return element("article", { className: "user", dir: "auto" }, [shown, content]);
+}
+
 function drawMessages() {
-  const userNode = (message) => element("article", { className: "user", dir: "auto" }, [message.content]);
   const nodes = chat.messages.map((message) => (message.role === "user" ? userNode : replyNode)(message));
   byId("messages").replaceChildren(...nodes);
   byId("scroller").scrollTop = byId("scroller").scrollHeight;
 }
 
 function historyRow({ id, messages }) {
-  const title = messages[0].content.slice(0, 80);
+  const title = messages[0].content.slice(0, 80) || messages[0].items?.[0]?.name;
   const open = element("button", { className: "title", onclick: () => openChat(id) }, [title]);
   open.setAttribute("aria-current", id === chat.id);
   const remove = element("button", { className: "delete" }, ["×"]);
@@ -56,6 +62,7 @@ function historyRow({ id, messages }) {
     if (!confirm(`Delete “${title}”?`)) return;
     if (id === chat.id) openChat();
     deleteChat(id);
+    messages.flatMap((message) => message.items ?? []).forEach(forgetItem);
     drawHistory();
   };
   return element("li", {}, [open, remove]);
@@ -105,10 +112,14 @@ async function receive(chunks, message, changed) {
   message.summary = summarise(facts);
 }
 
+async function asSent({ role, content, items, reasoning }) {
+  if (!items) return { role, content, reasoning_content: reasoning || undefined };
+  const parts = await Promise.all(items.map(async (item) => toPart(item.kind, await urlOf(item))));
+  return { role, content: [...parts, { type: "text", text: content }] };
+}
+
 async function reply() {
-  const said = chat.messages
-    .filter((message) => message.content)
-    .map(({ role, content, reasoning }) => ({ role, content, reasoning_content: reasoning || undefined }));
+  const said = chat.messages.filter((message) => message.content || message.items);
   const message = { role: "assistant", content: "", reasoning: "", summary: "Stopped" };
   const controller = new AbortController();
   chat.messages.push(message);
@@ -125,7 +136,8 @@ async function reply() {
   };
   repaint();
   try {
-    await receive(streamChat(said, controller.signal), message, () => (timer ??= setTimeout(repaint, PAINT_MS)));
+    const chunks = streamChat(await Promise.all(said.map(asSent)), controller.signal);
+    await receive(chunks, message, () => (timer ??= setTimeout(repaint, PAINT_MS)));
   } catch (error) {
     const failure = error instanceof TypeError ? "The server cannot be reached." : error.message;
     if (!controller.signal.aborted) Object.assign(message, { failure, summary: "" });
@@ -151,8 +163,10 @@ function retry() {
 
 // False if the text has to wait.
 export function send(content) {
-  if (running || !content.trim()) return false;
-  chat.messages.push({ role: "user", content });
+  const items = !running && waitingItems();
+  if (!items || !(items.length || content.trim())) return false;
+  keepWaitingItems();
+  chat.messages.push({ role: "user", content, items: items.length ? items : undefined });
   reply();
   return true;
 }
@@ -160,7 +174,7 @@ export function send(content) {
 // A new one, without an id that is known.
 export function openChat(id) {
   stop();
-  chat = loadChat(id) ?? { id: crypto.getRandomValues(new BigUint64Array(1))[0].toString(36), messages: [] };
+  chat = loadChat(id) ?? { id: newId(), messages: [] };
   history.replaceState(null, "", chat.messages.length ? `#${chat.id}` : location.pathname);
   document.dispatchEvent(new Event("chatopen"));
   drawMessages();

@@ -2,6 +2,8 @@
 
 export const byId = (id) => document.getElementById(id);
 
+export const newId = () => crypto.getRandomValues(new BigUint64Array(1))[0].toString(36);
+
 export function element(tag, properties = {}, children = []) {
   const node = Object.assign(document.createElement(tag), properties);
   for (const child of children) node.append(child);

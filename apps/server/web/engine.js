@@ -109,6 +109,8 @@ function drawMap() {
 function draw(state) {
   const { expert_hits: hits, expert_misses: misses, bytes } = state.disk;
   show("model", state.model);
+  byId("attach").hidden = !state.sees && !state.hears;
+  byId("record").hidden = !state.hears || !navigator.mediaDevices; // only from localhost or over HTTPS
   show("status", describeWork(state));
   show("decode", figure(state.speed.decode_tok_s));
   show("prefill", figure(state.speed.prefill_tok_s));

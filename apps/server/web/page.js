@@ -3,6 +3,7 @@ import { drawHistory, openChat, send, stop } from "./chat.js";
 import { byId } from "./dom.js";
 import { wakeEngine, watchEngine } from "./engine.js";
 import { saveSettings, settings } from "./storage.js";
+import { watchTray } from "./tray.js";
 
 const prompt = byId("prompt");
 const dialog = byId("settings");
@@ -71,3 +72,4 @@ addEventListener("pagehide", stop);
 applyTheme();
 openChat(location.hash.slice(1));
 watchEngine();
+watchTray();

@@ -29,10 +29,10 @@ function write(key, item) {
 export const settings = read(SETTINGS) ?? {};
 export const saveSettings = (values) => write(SETTINGS, Object.assign(settings, values));
 
-// A chat is {id, time, messages}, and a message {role, content, reasoning, summary, failure}.
+// A chat is {id, time, messages}, and a message {role, content, items, reasoning, summary, failure}.
 export function loadChat(id) {
   const chat = read(CHAT + id);
-  const sound = (message) => typeof message?.content === "string";
+  const sound = (message) => typeof message?.content === "string" && attempt(() => (message.items ?? []).every((item) => item.id));
   if (Array.isArray(chat?.messages) && chat.messages.length && chat.messages.every(sound)) return chat;
 }
 
