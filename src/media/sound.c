@@ -1,19 +1,22 @@
 #include "media/sound.h"
 
 #include <math.h>
-#include <samplerate.h>
+#include <speex/speex_resampler.h>
 #include <string.h>
 
 #include "media/mel.h"
 
 enum { WINDOW = 30 * HR_MEL_RATE, MIN_RATE = 1000, MAX_RATE = 768000 };
 
+/* The filter that is nearest to the one of librosa, which transformers reads files with. */
+enum { QUALITY = 8 };
+
 /* Float files may exceed full scale, but not by this much. */
 static const float LOUDEST = 1e6f;
 
 struct hr_listener {
     const hr_media *media;
-    SRC_STATE *resampler; /* NULL at the tower's own rate */
+    SpeexResamplerState *resampler; /* NULL at the tower's own rate */
     uint64_t taken;       /* at the file's rate */
     uint32_t index;       /* of the present window */
     size_t filled;
@@ -78,21 +81,20 @@ static bool append(hr_listener *l, const float *samples, size_t count, hr_error 
     return true;
 }
 
+static bool refuse_resampling(int status, hr_error *err) {
+    return hr_fail(err, HR_ERROR_MEMORY, "cannot resample: %s", speex_resampler_strerror(status));
+}
+
 static bool resample(hr_listener *l, const float *samples, size_t count, hr_error *err) {
     if (!l->resampler) return append(l, samples, count, err);
     float out[HR_SOUND_BLOCK];
-    SRC_DATA data = {.data_in = samples,
-                     .input_frames = (long)count,
-                     .data_out = out,
-                     .output_frames = HR_COUNT(out),
-                     .src_ratio = (double)HR_MEL_RATE / l->media->rate};
-    do {
-        int status = src_process(l->resampler, &data);
-        if (status) return hr_media_corrupt(l->media, src_strerror(status), err);
-        if (!append(l, out, (size_t)data.output_frames_gen, err)) return false;
-        data.data_in += data.input_frames_used;
-        data.input_frames -= data.input_frames_used;
-    } while (data.input_frames);
+    while (count) {
+        uint32_t used = (uint32_t)count, made = HR_COUNT(out);
+        int status = speex_resampler_process_float(l->resampler, 0, samples, &used, out, &made);
+        if (status) return refuse_resampling(status, err);
+        if (!append(l, out, made, err)) return false;
+        samples += used, count -= used;
+    }
     return true;
 }
 
@@ -129,11 +131,11 @@ bool hr_sound_decode(const hr_media *media, float *features, uint8_t *scratch, h
     hr_listener listener = {.media = media, .window = (float *)scratch, .features = features};
     if (media->rate != HR_MEL_RATE) {
         int status;
-        listener.resampler = src_new(SRC_SINC_MEDIUM_QUALITY, 1, &status);
-        if (!listener.resampler)
-            return hr_fail(err, HR_ERROR_MEMORY, "cannot resample: %s", src_strerror(status));
+        listener.resampler = speex_resampler_init(1, media->rate, HR_MEL_RATE, QUALITY, &status);
+        if (!listener.resampler) return refuse_resampling(status, err);
+        speex_resampler_skip_zeros(listener.resampler);
     }
     bool ok = media->codec->read_sound(media, &listener, err) && finish(&listener, err);
-    src_delete(listener.resampler);
+    if (listener.resampler) speex_resampler_destroy(listener.resampler);
     return ok;
 }

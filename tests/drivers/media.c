@@ -29,12 +29,20 @@ static void save(const char *path, const float *features, size_t count) {
     if (!file || fwrite(features, sizeof *features, count, file) != count || fclose(file)) exit(2);
 }
 
+static void forget_peak(void) {
+    FILE *control = fopen("/proc/self/clear_refs", "w");
+    if (!control) return;
+    fputs("5", control);
+    fclose(control);
+}
+
 static json_t *decode(const hr_media *media, const char *path, hr_error *err) {
     size_t feature_bytes = media->feature_count * sizeof(float);
     float *features = malloc(feature_bytes);
     void *scratch = hr_pages_map(media->scratch_bytes, err);
     if (!features || !scratch) exit(2);
     memset(features, 0xff, feature_bytes);
+    forget_peak();
     uint64_t before = hr_resident_bytes();
     double start = hr_now();
     bool ok = hr_media_decode(media, features, scratch, err);
