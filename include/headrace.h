@@ -330,8 +330,8 @@ typedef struct hr_media_info {
 HR_API void hr_media_get_info(const hr_media *media, hr_media_info *info);
 
 /* Marks an item's place, for hr_prompt_place_media: in the last message if that has this role, else
- * in a new one. An hr_chat_add with the same role goes on after the item. In the JSON of "messages",
- * the mark is a part of the content: {"type": "image"} or {"type": "audio"}. */
+ * in a new one. An hr_chat_add with the same role goes on after the item. In the JSON of
+ * "messages", the mark is a part of the content: {"type": "image"} or {"type": "audio"}. */
 HR_API bool hr_chat_add_media(hr_chat *chat, const char *role, hr_media_kind kind, hr_error *err);
 
 /* ---- Saved state and the prefix cache ------------------------------------------------------ */

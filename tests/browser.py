@@ -23,6 +23,8 @@ FLAGS = [
     "--no-proxy-server",
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
     "--blink-settings=primaryPointerType=4,primaryHoverType=2",  # it has a mouse
+    "--use-fake-device-for-media-stream",  # and a microphone, which it may use
+    "--use-fake-ui-for-media-stream",
     "--remote-debugging-pipe",
 ]
 

@@ -28,6 +28,13 @@ def pytest_addoption(parser):
     parser.addoption("--emulator", default="", help="runs a cross build, e.g. qemu-aarch64")
 
 
+@pytest.fixture(autouse=True)
+def state_home(monkeypatch, tmp_path):
+    """What a test types must stay out of the user's own history."""
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    return tmp_path / "state"
+
+
 @pytest.fixture(scope="session")
 def binary(pytestconfig):
     path = Path(pytestconfig.getoption("--binary")).resolve()

@@ -250,6 +250,34 @@ def test_editing_history_and_several_lines(command, tmp_path):
     assert typed == ["rivér", "rivers", "one\ntwo\nthree", "/* pasted */\n\tcode"]
 
 
+def test_history_outlives_the_run_unless_it_is_off(command, state_home, tmp_path):
+    first, second = (Chat(command, DENSE, "-n", 1) for _ in range(2))
+    first.type("two\\\rlinés\r")
+    second.type("beside it\r")
+    secret = Chat(command, DENSE, "-n", 1, "--no-history")
+    secret.type("\x1b[Asecret\r")  # Up recalls nothing
+    secret.type(f"/save {tmp_path}/secret\r", until=b"saved")
+    later = Chat(command, DENSE, "-n", 1)
+    later.type("\x1b[A\x1b[A\r")
+    later.type(f"/save {tmp_path}/later\r", until=b"saved")
+    for chat in first, second, secret, later:
+        os.write(chat.screen, b"\x04")
+        assert chat.finish() == 0
+    assert messages_in(tmp_path / "secret")[0] == ("user", "secret")
+    assert messages_in(tmp_path / "later")[0] == ("user", "two\nlinés")
+    [kept] = (state_home / "headrace").iterdir()
+    assert kept.stat().st_mode & 0o777 == 0o600 and "secret" not in kept.read_text()
+
+
+def test_a_history_that_cannot_be_kept_is_only_a_note(command, state_home):
+    state_home.write_text("a file in the folder's place")
+    chat = Chat(command, DENSE, "-n", 1)
+    assert b"will not be kept" in chat.type("one\r")
+    assert b"will not be kept" not in chat.type("two\r")
+    os.write(chat.screen, b"\x04")
+    assert chat.finish() == 0
+
+
 def test_reasoning_is_dimmed_and_ctrl_c_stops_a_reply(command, thinker, tmp_path):
     chat = Chat(command, thinker, "--ctx", 100000, "--top-k", 1)
     os.write(chat.screen, b"Why?\r")

@@ -218,6 +218,17 @@ SPLIT = [f"Q8_0/m-Q8_0-0000{i}-of-00003.gguf" for i in (1, 2, 3)]
 QUANTS = ["m-Q4_K_M.gguf", "m-IQ4_K_M.gguf", "m-BF16.gguf", "m.F16.gguf", "mmproj-F16.gguf", *SPLIT]
 
 
+@pytest.mark.parametrize("name", ["m-Q4_K_M.gguf", "Q4_K_M/m-Q4_K_M.gguf"])
+def test_gemma_comes_with_one_mmproj(hub, name):
+    with (MODELS.parent / "towers/small/model.gguf").open("rb") as model:
+        hub.files = {name: model.read(5000), "other/mmproj-F16.gguf": b"?"}
+    hub.files |= {f"mmproj-m-{kind}.gguf": kind.encode() for kind in ("BF16", "f16", "F32")}
+    hub.pull("--mmproj", "off")
+    assert set(hub.cached()) == {name}
+    assert hub.pull().stdout == f"{hub.snapshot / name}\n"
+    assert set(hub.cached()) == {name, "mmproj-m-f16.gguf"}
+
+
 @pytest.mark.parametrize(
     ("choice", "expected"),
     [

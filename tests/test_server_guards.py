@@ -14,7 +14,7 @@ from serving import BODIES, script, user
 pytest_plugins = ["serving"]
 
 CHAT, COMPLETIONS, RESPONSES, MESSAGES = BODIES
-IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AA=="}}
+IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,/9j/"}}
 
 
 def complaint(path, body):
@@ -77,14 +77,15 @@ def test_bad_fields_are_refused_by_name(server, path):
         (CHAT, {"messages": []}, "at least one"),
         (CHAT, {"messages": [{"role": "miller", "content": ""}]}, "role"),
         (CHAT, {"messages": [{"role": "system", "content": "a"}]}, "conversation: no question"),
-        (CHAT, {"messages": [user([IMAGE])]}, "image input is not supported"),
-        (CHAT, {"messages": [user([{"type": "input_audio"}])]}, "audio input is not supported"),
+        (CHAT, {"messages": [user([IMAGE])]}, "it is a text-only model"),
+        (CHAT, {"messages": [user([{"type": "input_audio"}])]}, "needs input_audio"),
+        (CHAT, {"messages": [user([{"type": "video_url"}])]}, "video input is not supported"),
         (COMPLETIONS, {"prompt": ""}, "empty"),
         (COMPLETIONS, {"prompt": [-1]}, "token id"),
         (COMPLETIONS, {"prompt": ["a"] * 65}, "at most"),
         (RESPONSES, {"input": "a", "previous_response_id": "b"}, "previous_response_id"),
-        (RESPONSES, {"input": [user([{"type": "input_image"}])]}, "image input"),
-        (MESSAGES, {"messages": [user([{"type": "image"}])]}, "image input"),
+        (RESPONSES, {"input": [user([{"type": "input_image"}])]}, "keeps no files"),
+        (MESSAGES, {"messages": [user([{"type": "image"}])]}, "needs source"),
         (f"{MESSAGES}/count_tokens", {"messages": 1}, "messages"),
         ("/detokenize", {"tokens": [1 << 40]}, "token id"),
     ],

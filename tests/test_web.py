@@ -1,10 +1,13 @@
 """The web page, in a real browser, against a real server."""
 
+import base64
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 from browser import Browser
+from media_files import picture, saved
 
 pytest_plugins = ["serving"]
 
@@ -34,7 +37,7 @@ def page(browser, server):
     assert browser.seen("Runtime.exceptionThrown") == []
     assert [e for e in browser.seen("Log.entryAdded") if e["entry"]["source"] != "network"] == []
     for sent in browser.seen("Network.requestWillBeSent"):
-        assert sent["request"]["url"].startswith("http://127.0.0.1:")
+        assert sent["request"]["url"].startswith(("http://127.0.0.1:", "data:"))
 
 
 def say(page, text, wait=True):
@@ -182,3 +185,54 @@ def test_markdown_becomes_nodes_and_markup_stays_text(page):
 def test_markdown_without_end_loses_no_text(page):
     for unit in ("> ", "- ", "*a ", "[", "`a``", "_a ", "|"):
         assert "end" in render(page, f"{json.dumps(unit)}.repeat(5000) + 'end'")
+
+
+def hand_over(page, how, name, kind, data):
+    """Pastes or drops a file."""
+    page.run(f"""{{
+        const bytes = Uint8Array.from(atob("{base64.b64encode(data).decode()}"), c => c.charCodeAt(0));
+        const files = new DataTransfer();
+        files.items.add(new File([bytes], "{name}", {{type: "{kind}"}}));
+        const options = {{clipboardData: files, dataTransfer: files, bubbles: true}};
+        const Kind = "{how}" === "paste" ? ClipboardEvent : DragEvent;
+        document.querySelector("#prompt").dispatchEvent(new Kind("{how}", options));
+    }}""")
+    page.wait_for(IDLE)
+
+
+def test_a_model_of_text_refuses_a_picture_at_once(page):
+    hand_over(page, "paste", "a.png", "image/png", saved(picture(9, 9)))
+    assert "a.png: the model cannot take" in page.texts("#notice")[0]
+    assert not page.shows("#attach, #record, #tray li")
+
+
+def test_pasted_dropped_and_recorded_media_outlive_a_reload(page, serve):
+    model = Path(__file__).parent / "fixtures/towers/small/hf"
+    with serve(model, "--image-tokens", 70) as seeing:
+        page.load(seeing.url)
+        change_settings(page, limit="4")
+        hand_over(page, "drop", "a.heic", "", b"\0\0\0\x18ftypheic")
+        assert "a.heic: HEIC is not supported" in page.texts("#notice")[0]
+        hand_over(page, "paste", "unwanted.png", "image/png", saved(picture(9, 9)))
+        page.click("#tray button")
+        hand_over(page, "paste", "a.png", "image/png", saved(picture(90, 60)))
+        hand_over(page, "drop", "b.bmp", "image/bmp", saved(picture(40, 70), "BMP"))
+        page.wait_for("document.querySelector('#record').checkVisibility()")
+        page.click("#record")
+        page.wait_for("document.querySelector('#record[aria-pressed=true]')")
+        page.run("new Promise(done => setTimeout(done, 600))")
+        page.click("#record")
+        page.wait_for("document.querySelector('#tray audio')")
+        page.each("#prompt", "n.focus()")
+        say(page, "What?")
+        assert page.texts(".failure") == [""] and not page.shows("#tray li")
+
+        page.load()
+        page.wait_for("[...document.querySelectorAll('.user img')].every(n => n.naturalWidth)")
+        assert page.each(".user img", "n.naturalWidth") == [90, 40]
+        page.wait_for("document.querySelector('.user audio').duration > 0.01")
+        say(page, "And?")
+        assert page.texts(".failure") == ["", ""]
+        assert seeing.ask("/state")["tokens"]["cached"] > 2 * 60
+        assert b"\nheadrace_media_encoded_total 3\n" in seeing.send("/metrics").body
+        page.load("about:blank")

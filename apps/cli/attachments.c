@@ -11,7 +11,8 @@ uint64_t hr_attachments_need(const hr_settings *settings) {
     for (size_t i = 0; i < settings->media.count; i++) {
         struct stat status;
         if (stat(settings->media.list[i].path, &status)) continue;
-        uint64_t size = S_ISREG(status.st_mode) ? (uint64_t)status.st_size : hr_cli_media_room(settings);
+        uint64_t size =
+            S_ISREG(status.st_mode) ? (uint64_t)status.st_size : hr_cli_media_room(settings);
         if (size > HR_MEDIA_MAX_BYTES) continue; /* it will be refused unread */
         total += size;
         if (size > largest) largest = size;

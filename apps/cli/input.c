@@ -130,7 +130,7 @@ bool hr_cli_encode_chat(const hr_settings *settings, const hr_tokenizer *tokeniz
     for (size_t i = 0; ok && i < settings->media.count; i++)
         ok = hr_chat_add_media(chat, "user", settings->media.list[i].kind, err);
     ok = ok && hr_chat_add(chat, "user", text, strlen(text), err) &&
-              hr_chat_encode(chat, tokenizer, &ids->tokens, &ids->count, err);
+         hr_chat_encode(chat, tokenizer, &ids->tokens, &ids->count, err);
     hr_chat_destroy(chat);
     return ok;
 }

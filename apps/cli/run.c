@@ -135,7 +135,8 @@ static bool prepare(reply *r, const char *text, hr_error *err) {
     if (!r->reader) return false;
     bool ok = settings->raw ? encode_raw(r, text, err)
                             : hr_cli_encode_chat(settings, r->tokenizer, text, &r->prompt, err);
-    ok = ok && hr_attachments_place(&r->media, r->engine.model, &r->prompt.tokens, &r->prompt.count, err);
+    ok = ok &&
+         hr_attachments_place(&r->media, r->engine.model, &r->prompt.tokens, &r->prompt.count, err);
     return ok && (r->prompt.count || fail_usage(err, "the prompt is empty; give some text"));
 }
 

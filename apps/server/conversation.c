@@ -151,9 +151,10 @@ static void join_text(json_t *message, const char *field) {
         json_decref(joined);
         joined = json_array();
         for (at = 0; at < count;)
-            json_array_append_new(joined, json_is_string(json_array_get(given, at))
-                    ? json_pack("{s:s, s:o}", "type", "text", "text", join_run(given, &at))
-                    : json_incref(json_array_get(given, at++)));
+            json_array_append_new(
+                joined, json_is_string(json_array_get(given, at))
+                            ? json_pack("{s:s, s:o}", "type", "text", "text", join_run(given, &at))
+                            : json_incref(json_array_get(given, at++)));
     }
     json_object_set_new(message, field, joined);
 }

@@ -75,7 +75,8 @@ static void on_input(struct evbuffer *input, const struct evbuffer_cb_info *chan
     if (client->received > 2 * (http->max_body + http->max_media) + MAX_HEADER_BYTES)
         refuse_soon(client, 413);
     else if (client->received > MAX_HEADER_BYTES &&
-             http->received > HR_BODIES_AT_ONCE * http->max_body + HR_MEDIA_AT_ONCE * http->max_media)
+             http->received >
+                 HR_BODIES_AT_ONCE * http->max_body + HR_MEDIA_AT_ONCE * http->max_media)
         refuse_soon(client, 429);
 }
 

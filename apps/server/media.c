@@ -44,8 +44,8 @@ json_t *hr_read_media_part(const json_t *part, hr_refusal *refusal) {
     static const struct {
         const char *type, *kind, *field;
     } forms[] = {
-        {"image_url", "image", "image_url"},     {"input_image", "image", "image_url"},
-        {"image", "image", "source"},            {"input_audio", "audio", "input_audio"},
+        {"image_url", "image", "image_url"}, {"input_image", "image", "image_url"},
+        {"image", "image", "source"},        {"input_audio", "audio", "input_audio"},
         {"audio_url", "audio", "audio_url"},
     };
     size_t form = 0;
@@ -74,7 +74,8 @@ static const char *find_base64(const char *text) {
     static const char mark[] = ";base64";
     size_t header = strcspn(text, ","), length = sizeof mark - 1;
     if (strncasecmp(text, "data:", 5) != 0) return strchr(text, ':') ? NULL : text;
-    bool marked = text[header] && header > length && !strncasecmp(text + header - length, mark, length);
+    bool marked =
+        text[header] && header > length && !strncasecmp(text + header - length, mark, length);
     return marked ? text + header + 1 : NULL;
 }
 
@@ -92,9 +93,9 @@ hr_media *hr_open_media_part(const hr_model *model, const json_t *part, size_t i
         return NULL;
     }
     uint32_t asked = (uint32_t)json_integer_value(json_object_get(part, "tokens"));
-    hr_media_options options = {sizeof options, name,
-                                hr_field_is(part, "type", "image") ? HR_MEDIA_IMAGE : HR_MEDIA_AUDIO,
-                                asked ? asked : image_tokens};
+    hr_media_options options = {
+        sizeof options, name, hr_field_is(part, "type", "image") ? HR_MEDIA_IMAGE : HR_MEDIA_AUDIO,
+        asked ? asked : image_tokens};
     uint8_t *bytes = hr_cli_alloc((size_t)(end - text) / 4 + 1, 3);
     size_t size;
     hr_error err;

@@ -30,9 +30,10 @@ static bool check_length(const hr_served *served, size_t count, hr_refusal *refu
 bool hr_prepare_check_size(const hr_served *served, size_t text_bytes, hr_refusal *refusal) {
     uint64_t most = served->options->max_body;
     return text_bytes <= most ||
-           hr_refuse_as(refusal, 413, NULL,
-                        "apart from pictures and sound, the body is larger than %s; raise --max-body",
-                        hr_cli_size((double)most).text);
+           hr_refuse_as(
+               refusal, 413, NULL,
+               "apart from pictures and sound, the body is larger than %s; raise --max-body",
+               hr_cli_size((double)most).text);
 }
 
 /* ---- Conversations ------------------------------------------------------------------------- */

@@ -147,9 +147,9 @@ void hr_request_init(hr_request *request, const json_t *body, const hr_sampling 
 }
 
 void hr_request_free(hr_request *request) {
-    json_t *owned[] = {request->messages, request->tools, request->variables,
-                       request->prompts,  request->tool,  request->schema,
-                       request->model,    request->stops, request->dialect, request->media};
+    json_t *owned[] = {request->messages, request->tools,  request->variables, request->prompts,
+                       request->tool,     request->schema, request->model,     request->stops,
+                       request->dialect,  request->media};
     for (size_t i = 0; i < COUNT(owned); i++)
         json_decref(owned[i]);
 }

@@ -11,8 +11,8 @@ typedef struct hr_request {
 
     /* What to continue: a conversation in the shape that templates take, or else plain prompts. */
     json_t *messages, *tools, *variables;
-    json_t *prompts; /* each a string or an array of ids */
-    json_t *media;   /* what hr_read_media_part made of each picture and clip, in order */
+    json_t *prompts;   /* each a string or an array of ids */
+    json_t *media;     /* what hr_read_media_part made of each picture and clip, in order */
     size_t text_bytes; /* of the body, less those of `media` */
     const json_t *suffix;
     bool echo, may_continue, thinks_only_if_asked;

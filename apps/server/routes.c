@@ -8,7 +8,8 @@
 
 #define PAGE_POLICY                                                                                \
     "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; "              \
-    "media-src data:; connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
+    "media-src data:; connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors "   \
+    "'none'"
 
 /* Returns the answer, or NULL if the request has a refusal. */
 typedef json_t *query_fn(const hr_served *served, hr_request *request, const json_t *body);
@@ -49,7 +50,10 @@ static bool encode_text(const hr_served *served, const json_t *body, hr_prompt *
 static json_t *tokenize(const hr_served *served, hr_request *request, const json_t *body) {
     hr_prompt prompt = HR_INIT(hr_prompt);
     bool chat = hr_field(body, "messages");
-    if (chat) hr_chat_completions.read(request, body);
+    if (chat)
+        hr_chat_completions.read(request, body);
+    else
+        hr_prepare_check_size(served, request->text_bytes, &request->refusal);
     if (!(chat ? hr_prepare_conversation(served, request, &prompt)
                : encode_text(served, body, &prompt, &request->refusal))) {
         hr_free((hr_token *)prompt.tokens);
@@ -79,7 +83,7 @@ static const route routes[] = {
     {"/responses", .dialect = &hr_responses, .media = true},
     {"/messages", .dialect = &hr_messages, .media = true},
     {"/messages/count_tokens", .dialect = &hr_messages, .query = count_tokens, .media = true},
-    {"/tokenize", .query = tokenize},
+    {"/tokenize", .query = tokenize, .media = true},
     {"/detokenize", .query = detokenize},
     {"/models", .show = hr_send_models},
     {"/models/", .show = hr_send_model},
@@ -115,8 +119,11 @@ static bool post(hr_site *site, hr_client *client, const route *r, hr_refusal *r
     struct evbuffer *text = hr_client_body(client);
     char *bytes = (char *)evbuffer_pullup(text, -1);
     size_t size = evbuffer_get_length(text);
-    json_t *body = hr_prepare_check_size(&site->served, r->media ? hr_bytes_beside_base64(bytes, size) : size, refusal)
-                       ? hr_parse_object(bytes, size, refusal) : NULL;
+    json_t *body =
+        hr_prepare_check_size(&site->served, r->media ? hr_bytes_beside_base64(bytes, size) : size,
+                              refusal)
+            ? hr_parse_object(bytes, size, refusal)
+            : NULL;
     evbuffer_drain(text, SIZE_MAX);
     if (!body) return false;
     hr_request request;

@@ -78,6 +78,7 @@ static void enter(hr_scheduler *s, hr_phase phase) {
 
 /* A pass is never cancelled: that would cost a recurrent model all that it has read. */
 bool hr_scheduler_progress(hr_scheduler *s, hr_stage stage, uint64_t done, uint64_t total) {
+    if (stage == HR_STAGE_TOWER) return true;
     if (stage == HR_STAGE_PROMPT) {
         uint64_t left = s->now.prompt_total - s->now.prompt_done;
         if (hr_cli_now() > s->published_at + PUBLISH_SECONDS) publish(s, done < left ? done : left);
@@ -141,7 +142,8 @@ static bool begin_task(hr_scheduler *s, hr_task *task) {
             hr_prefix_cache_remember(s->cache, s->running[i]->session, NULL);
     task->session = hr_session_create(s->model, &task->error);
     if (!task->session || !hr_task_open(task) ||
-        !hr_session_attach(task->session, task->recipe->items, task->recipe->item_count, &task->error))
+        !hr_session_attach(task->session, task->recipe->items, task->recipe->item_count,
+                           &task->error))
         return false;
     if (task->scores_prompt) return true;
     if (!hr_prefix_cache_resume(s->cache, task->session, &task->prompt, &task->error)) return false;

@@ -33,19 +33,16 @@ static bool check_size(size_t size, hr_error *err) {
                    hr_size(HR_MEDIA_MAX_BYTES).text);
 }
 
-static bool check_kind(const hr_codec *codec, hr_media_kind wanted,
-                       const hr_media_settings *settings, hr_error *err) {
-    static const char *const nouns[] = {[HR_MEDIA_IMAGE] = "a picture", [HR_MEDIA_AUDIO] = "sound"};
+static bool check_kind(const hr_codec *codec, hr_media_kind wanted, hr_error *err) {
     bool picture = codec->kind == HR_MEDIA_IMAGE;
-    if (wanted != HR_MEDIA_ANY && wanted != codec->kind)
-        return hr_fail(err, HR_ERROR_ARGUMENT, "this is %s (%s), not %s", nouns[codec->kind],
-                       codec->name, nouns[picture ? HR_MEDIA_AUDIO : HR_MEDIA_IMAGE]);
-    return (picture ? settings->patch : settings->mel_bins) ||
-           hr_fail(
-               err, HR_ERROR_UNSUPPORTED,
-               "the model takes no %s: it has no %s tower. That of a GGUF model is in an mmproj "
-               "file, beside it or named by --mmproj",
-               picture ? "pictures" : "sound", picture ? "vision" : "audio");
+    return wanted == HR_MEDIA_ANY || wanted == codec->kind ||
+           hr_fail(err, HR_ERROR_ARGUMENT, "this is %s (%s), not %s",
+                   picture ? "a picture" : "sound", codec->name, picture ? "sound" : "a picture");
+}
+
+hr_media_kind hr_media_kind_of(const void *bytes, size_t size) {
+    const hr_codec *codec = size ? hr_sniff(bytes, size, NULL) : NULL;
+    return codec ? codec->kind : HR_MEDIA_ANY;
 }
 
 static void set_hash(hr_media *media) {
@@ -60,7 +57,7 @@ static hr_media *create(const hr_media_settings *settings, const void *bytes, si
                         const hr_media_options *options, hr_error *err) {
     if (options->image_tokens && !check_budget(options->image_tokens, err)) return NULL;
     const hr_codec *codec = check_size(size, err) ? hr_sniff(bytes, size, err) : NULL;
-    if (!codec || !check_kind(codec, options->kind, settings, err)) return NULL;
+    if (!codec || !check_kind(codec, options->kind, err)) return NULL;
     hr_media *media = hr_alloc(1, sizeof *media + size, err);
     if (!media) return NULL;
     atomic_init(&media->references, 1);
@@ -85,10 +82,10 @@ static hr_media *create(const hr_media_settings *settings, const void *bytes, si
 
 hr_media *hr_media_create(const hr_media_settings *settings, const void *bytes, size_t size,
                           const hr_media_options *options, hr_error *err) {
-    hr_media_options taken = HR_INIT(hr_media_options);
-    if (options && !hr_take_sized(&taken, options, "hr_media_options", err)) return NULL;
-    hr_media *media = create(settings, bytes, size, &taken, err);
-    if (!media && taken.name) hr_prefix_error(err, "%s", taken.name);
+    static const hr_media_options defaults = HR_INIT(hr_media_options);
+    if (!options) options = &defaults;
+    hr_media *media = create(settings, bytes, size, options, err);
+    if (!media && options->name) hr_prefix_error(err, "%s", options->name);
     return media;
 }
 

@@ -56,7 +56,11 @@ struct hr_media {
     uint8_t bytes[];
 };
 
-/* hr_media_open, for a model with these settings. */
+/* HR_MEDIA_ANY if the file is of no format that can be read. */
+hr_media_kind hr_media_kind_of(const void *bytes, size_t size);
+
+/* hr_media_open, for a model with these settings and a tower for the file. `options` may be NULL.
+ */
 hr_media *hr_media_create(const hr_media_settings *settings, const void *bytes, size_t size,
                           const hr_media_options *options, hr_error *err);
 

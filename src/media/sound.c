@@ -17,8 +17,8 @@ static const float LOUDEST = 1e6f;
 struct hr_listener {
     const hr_media *media;
     SpeexResamplerState *resampler; /* NULL at the tower's own rate */
-    uint64_t taken;       /* at the file's rate */
-    uint32_t index;       /* of the present window */
+    uint64_t taken;                 /* at the file's rate */
+    uint32_t index;                 /* of the present window */
     size_t filled;
     float *window;
     float *features;

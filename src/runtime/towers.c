@@ -76,8 +76,8 @@ static void explain_absence(hr_model *model, bool off, hr_sense sense) {
     bool lacks_file = hr_source_format(model->source) == HR_FORMAT_GGUF && !towers->source &&
                       model->network.family == &hr_gemma4_family;
     if (!towers->list[sense].stages && towers->absence[sense].status == HR_OK)
-        hr_set_error(&towers->absence[sense], HR_ERROR_UNSUPPORTED, "%s cannot take %s: %s",
-                     hr_source_path(model->source), nouns[sense],
+        hr_set_error(&towers->absence[sense], HR_ERROR_UNSUPPORTED, "the model cannot take %s: %s",
+                     nouns[sense],
                      off               ? "--mmproj is off"
                      : lacks_file      ? "put its mmproj file beside it, or name that with --mmproj"
                      : has_any(towers) ? "it has no tower for that; use Gemma 4 E2B or E4B"

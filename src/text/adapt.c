@@ -86,7 +86,8 @@ static bool move_media(const adapter *a) {
     json_t *moved = json_array();
     bool ok = true;
     for (size_t i = 0; ok && i < json_array_size(a->messages); i++) {
-        json_t *message = json_array_get(a->messages, i), *next = json_array_get(a->messages, i + 1);
+        json_t *message = json_array_get(a->messages, i),
+               *next = json_array_get(a->messages, i + 1);
         if (has_role(message, "system") || has_role(message, "tool"))
             ok = take_media(message, moved, a->err);
         if (!json_array_size(moved) || has_role(next, "tool")) continue;
@@ -287,8 +288,8 @@ bool hr_render_adapted(hr_span source, json_t *own, json_t *request, hr_renderin
     adapter a = {.source = source, .own = own, .err = err};
     choose_marks(&a);
     bool open = json_is_true(json_object_get(request, "continue_final_message"));
-    bool ok = copy_conversation(&a, request) && move_media(&a) && describe_tools(&a) && spell_calls(&a) &&
-              (!open || mark_ending(&a)) && disguise_late_system(&a) &&
+    bool ok = copy_conversation(&a, request) && move_media(&a) && describe_tools(&a) &&
+              spell_calls(&a) && (!open || mark_ending(&a)) && disguise_late_system(&a) &&
               hr_jinja_render(source, own, a.variables, out, err);
     json_decref(a.variables);
     if (ok && mentions((hr_span){out->bytes, out->length}, a.calling + 1)) unmask(&a, out);

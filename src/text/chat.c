@@ -61,8 +61,8 @@ bool hr_chat_add_media(hr_chat *chat, const char *role, hr_media_kind kind, hr_e
     if (kind != HR_MEDIA_IMAGE && kind != HR_MEDIA_AUDIO)
         return hr_fail(err, HR_ERROR_ARGUMENT, "the kind must be HR_MEDIA_IMAGE or HR_MEDIA_AUDIO");
     json_t *last = last_of_role(chat, role), *parts = hr_content_parts(last);
-    if (json_array_append_new(parts,
-                              json_pack("{s:s}", "type", kind == HR_MEDIA_IMAGE ? "image" : "audio"))) {
+    if (json_array_append_new(
+            parts, json_pack("{s:s}", "type", kind == HR_MEDIA_IMAGE ? "image" : "audio"))) {
         json_decref(parts);
         return out_of_memory(err);
     }

@@ -82,7 +82,8 @@ static bool audio(hr_conversation *c, const char *path, hr_error *err) {
 
 static bool send_alone(hr_conversation *c, const char *path, hr_error *err) {
     (void)path;
-    if (!json_array_size(c->unsent)) return fail(err, "there is nothing to send; use /image or /audio");
+    if (!json_array_size(c->unsent))
+        return fail(err, "there is nothing to send; use /image or /audio");
     return say(c, "", err);
 }
 

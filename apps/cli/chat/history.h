@@ -1,4 +1,5 @@
-/* What was typed in earlier runs: $XDG_STATE_HOME/headrace/history, which only its owner can read. */
+/* What was typed in earlier runs: $XDG_STATE_HOME/headrace/history, which only its owner can read.
+ */
 #ifndef HR_CLI_CHAT_HISTORY_H
 #define HR_CLI_CHAT_HISTORY_H
 

@@ -42,7 +42,8 @@ bool hr_conversation_prompt(const hr_conversation *c, const json_t *messages, hr
     prompt->tokens = tokens;
     if (ok) hr_chat_find_boundaries(chat, c->tokenizer, prompt);
     if (ok && hr_conversation_sent(c)) {
-        ok = hr_prompt_place_media(c->engine.model, prompt, c->media.items, hr_conversation_sent(c), err);
+        ok = hr_prompt_place_media(c->engine.model, prompt, c->media.items, hr_conversation_sent(c),
+                                   err);
         if (ok) hr_free(tokens);
     }
     hr_chat_destroy(chat);
@@ -69,7 +70,7 @@ static bool read_prompt(turn *t) {
     const hr_prompt *prompt = &t->prompt;
     hr_engine_begin(&c->engine, &t->prefill);
     bool ok = hr_session_attach(c->session, c->media.items, hr_conversation_sent(c), t->err) &&
- hr_prefix_cache_resume(c->cache, c->session, &t->prompt, t->err);
+              hr_prefix_cache_resume(c->cache, c->session, &t->prompt, t->err);
     for (size_t count; ok && (count = hr_prefix_cache_next(c->cache, c->session, prompt));) {
         size_t held = hr_session_length(c->session), batch = c->engine.info.batch;
         c->engine.prompt_done = held - prompt->cached;

@@ -15,7 +15,7 @@ typedef struct hr_conversation {
     json_t *messages;
     json_t *unsent;       /* the parts that name the next message's pictures and clips */
     hr_attachments media; /* those of the messages, and then those */
-    json_t *turns; /* a report of each reply so far */
+    json_t *turns;        /* a report of each reply so far */
 } hr_conversation;
 
 /* How many of `media` belong to the messages. */

@@ -133,7 +133,8 @@ static bool choose_file(const hr_repo *repo, const char *choice, const char **na
 
 /* ---- Towers -------------------------------------------------------------------------------- */
 
-/* Other families' towers would be a download in vain. The architecture is a GGUF file's first key. */
+/* Other families' towers would be a download in vain. The architecture is a GGUF file's first key.
+ */
 static bool is_gemma(const hr_repo *repo, const char *name) {
     static const char value[] = "\6\0\0\0\0\0\0\0gemma4";
     char *path = hr_repo_file_path(repo, name), start[4096];
@@ -240,8 +241,8 @@ char *hr_repo_obtain_model(hr_repo *repo, const char *choice, hr_error *err) {
     bool folder = !choice && (first_safetensors(repo) || json_object_get(repo->files, INDEX));
     if (folder && !hr_repo_obtain(repo, "config.json", &folder, err)) return NULL;
     const char *name = NULL;
-    bool ok = folder
-                  ? require_folder(repo, err)
-                  : choose_file(repo, choice, &name, err) && require_with_shards(repo, name, err) && require_mmproj(repo, name, err);
+    bool ok = folder ? require_folder(repo, err)
+                     : choose_file(repo, choice, &name, err) &&
+                           require_with_shards(repo, name, err) && require_mmproj(repo, name, err);
     return ok ? hr_repo_file_path(repo, name) : NULL;
 }
