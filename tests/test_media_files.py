@@ -197,6 +197,12 @@ def test_all_of_an_mp3_without_a_header_is_used(decode):
     assert 7.5 <= twice["seconds"] < 8
 
 
+def assert_sounds_alike(found, plain):
+    """Tones keep their level, and what the filter lets through is 100 dB below the loudest."""
+    found, plain = np.exp(found["features"]), np.exp(plain["features"])
+    np.testing.assert_allclose(found, plain, rtol=1e-3, atol=1e-5 * plain.max())
+
+
 @pytest.mark.parametrize("rate", [8000, 11_025, 22_050, 44_100, 48_000, 192_000])
 def test_any_rate_sounds_the_same(decode, rate):
     samples = chord(1, rate)
@@ -205,7 +211,7 @@ def test_any_rate_sounds_the_same(decode, rate):
     found, plain = decode(
         recorded(samples, rate, subtype="FLOAT"), recorded(chord(1, 16_000), subtype="FLOAT")
     )
-    np.testing.assert_allclose(found["features"], plain["features"], atol=0.02)
+    assert_sounds_alike(found, plain)
 
 
 def test_windows_of_a_resampled_clip_lose_nothing(decode):
@@ -214,7 +220,7 @@ def test_windows_of_a_resampled_clip_lose_nothing(decode):
         recorded(clip(480_000 + 160)),
     )
     assert found["parts"] == [[2999, 750], [99, 25]]
-    np.testing.assert_allclose(found["features"], plain["features"], atol=0.02)
+    assert_sounds_alike(found, plain)
     assert barely["parts"] == [[2999, 750]]
 
 

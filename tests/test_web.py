@@ -190,7 +190,8 @@ def test_markdown_without_end_loses_no_text(page):
 def hand_over(page, how, name, kind, data):
     """Pastes or drops a file."""
     page.run(f"""{{
-        const bytes = Uint8Array.from(atob("{base64.b64encode(data).decode()}"), c => c.charCodeAt(0));
+        const text = atob("{base64.b64encode(data).decode()}");
+        const bytes = Uint8Array.from(text, letter => letter.charCodeAt(0));
         const files = new DataTransfer();
         files.items.add(new File([bytes], "{name}", {{type: "{kind}"}}));
         const options = {{clipboardData: files, dataTransfer: files, bubbles: true}};
