@@ -1,4 +1,4 @@
-pkg_check_modules(cli_packages REQUIRED IMPORTED_TARGET jansson libedit libcurl libcrypto)
+pkg_check_modules(cli_packages REQUIRED IMPORTED_TARGET GLOBAL jansson libedit libcurl libcrypto)
 
 # Compiled apart from the link, so that no room's headers are within reach: only headrace.h.
 add_library(headrace_commands OBJECT
