@@ -5,7 +5,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { CACHE_LINE = 64, STACK_BYTES = 1 << 20 };
+/* Attention's frames reach 800 KiB, and the program's thread-local variables come out of a stack
+ * too. */
+enum { CACHE_LINE = 64, STACK_BYTES = 1984 << 10 };
 
 /* Longer than the serial gaps inside a token, shorter than most waits for the disk. */
 #define SPIN_SECONDS 200e-6
