@@ -147,7 +147,7 @@ static void read_integers(const reader *r, const char *key, const char *member, 
     }
     const hr_raw_tensor *tensor = hr_contents_find(s->source, in_module(r, member).text);
     if (!tensor || s->failed) return;
-    uint8_t bytes[HR_MAX_NGRAM_HEADS * sizeof *out];
+    uint8_t bytes[HR_MAX_NGRAM_HEADS * sizeof *out] = {0};
     if (strcmp(tensor->type_name, "I64") != 0 || tensor->bytes != count * sizeof *out)
         hr_settings_unsound(s, "the n-gram settings imply that %s is %zu values of I64", member,
                             count);

@@ -8,7 +8,7 @@
 /* Fitted to the runs in docs/performance.md. */
 #define PRODUCTS_SHARE 0.85 /* of a token's time, when nothing streams */
 #define MISS_EXPONENT 3.0   /* a cache that lacks a share s of the experts misses s^3 of the time */
-#define EXPOSED 0.5         /* of reading or computing, whichever is shorter; the rest overlaps */
+#define EXPOSED 0.7         /* of reading or computing, whichever is shorter; the rest overlaps */
 
 #define SLIGHT 0.02 /* a type with less of a token's bytes is not worth timing */
 
@@ -47,8 +47,9 @@ static size_t past_the_caches(void) {
     return HR_MAX(HR_GIB / 2, 8 * (size_t)HR_MAX(last_level, 0));
 }
 
-static double product_seconds(hr_model *model, uint8_t *memory, size_t room, double ram,
-                              uint64_t token_bytes) {
+/* Raises *ram to the best rate that it sees. */
+static double product_seconds(hr_model *model, uint8_t *memory, size_t room, uint64_t token_bytes,
+                              double *ram) {
     const hr_geometry *g = model->geometry;
     double bytes[HR_TYPE_COUNT] = {0}, seconds = 0;
     for (const hr_weight *weight = model->store.weights.first; weight; weight = weight->next)
@@ -60,8 +61,9 @@ static double product_seconds(hr_model *model, uint8_t *memory, size_t room, dou
         }
     for (hr_type type = 0; type < HR_TYPE_COUNT; type++) {
         bool timed = type != HR_F32 && bytes[type] > SLIGHT * (double)token_bytes;
-        hr_backend *backend = model->backend;
-        seconds += bytes[type] / (timed ? backend->bandwidth(backend, type, memory, room) : ram);
+        double rate = timed ? model->backend->bandwidth(model->backend, type, memory, room) : *ram;
+        seconds += bytes[type] / rate;
+        *ram = fmax(*ram, rate);
     }
     return seconds;
 }
@@ -76,10 +78,9 @@ static bool measure(hr_model *model, uint8_t *memory, size_t room, hr_speed *spe
             pow(1 - (double)info.cache_bytes / (double)info.expert_bytes, MISS_EXPONENT);
     double reading = (1 - speed->hit_rate) * (double)info.token_expert_bytes / speed->disk;
     double computing =
-        product_seconds(model, memory, room, speed->ram, info.token_bytes) / PRODUCTS_SHARE;
+        product_seconds(model, memory, room, info.token_bytes, &speed->ram) / PRODUCTS_SHARE;
     speed->limit = speed->ram / (double)info.token_bytes;
-    speed->expected =
-        fmin(speed->limit, 1 / (fmax(reading, computing) + EXPOSED * fmin(reading, computing)));
+    speed->expected = 1 / (fmax(reading, computing) + EXPOSED * fmin(reading, computing));
     return true;
 }
 

@@ -117,7 +117,7 @@ void hr_cpu_guess(hr_pass *pass, const hr_guess *guess) {
     picker p = picker_for(pass, guess->layer, guess->logits);
     size_t rows = guess->logits.rows;
     for (uint32_t row = 0; row < rows; row++) {
-        uint32_t ids[2 * HR_MAX_EXPERTS_USED];
+        uint32_t ids[2 * HR_MAX_EXPERTS_USED] = {0};
         pick(&p, row, ids, width);
         for (size_t rank = 0; rank < width; rank++)
             guess->ids[rank * rows + row] = ids[rank];

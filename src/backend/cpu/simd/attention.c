@@ -95,7 +95,7 @@ static void apply_scales(page_work *w, size_t query, const void *coded) {
     for (; p + LANES <= end; p += LANES)
         store(x + p, load(x + p) * load(scales + p));
     for (; p < end; p++)
-        x[p] *= scales[p];
+        x[p] *= scales[p]; /* NOLINT(clang-analyzer-core.uninitialized.Assign): end <= depth */
 }
 
 static const uint32_t *codes_at(hr_kv_type type, const void *coded, size_t rows, size_t row,

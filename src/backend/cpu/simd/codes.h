@@ -44,7 +44,7 @@ INLINE vu field_codes(unsigned bits, const uint32_t *group, unsigned field, unsi
 
 INLINE void unpack_groups(unsigned bits, vu levels, const uint32_t *group, size_t groups,
                           vu *pairs) {
-    for (; groups--; group += (size_t)bits * HR_STRIP, pairs += HR_STRIP / 2 * LINE_VECTORS)
+    for (; groups--; group += (size_t)bits * HR_STRIP, pairs += (size_t)HR_STRIP / 2 * LINE_VECTORS)
         for (size_t v = 0; v < LINE_VECTORS; v++) {
             UNROLL
             for (unsigned field = 0; field < HR_STRIP / HR_FIELD_ROWS; field++) {
