@@ -62,15 +62,15 @@ def plain_tokens(vocabulary: int) -> list[str]:
     return first + [f"{spelling[32]}{i}" for i in range(len(first), vocabulary - len(CONTROLS))]
 
 
-def describe_tokens(out: gguf.GGUFWriter, vocabulary: int) -> None:
-    plain = plain_tokens(vocabulary)
-    kinds = [gguf.TokenType.NORMAL] * len(plain) + [gguf.TokenType.CONTROL] * len(CONTROLS)
+def describe_tokens(out: gguf.GGUFWriter, vocabulary: int, markers: tuple[str, ...] = ()) -> None:
+    plain, controls = plain_tokens(vocabulary - len(markers)), [*markers, *CONTROLS]
+    kinds = [gguf.TokenType.NORMAL] * len(plain) + [gguf.TokenType.CONTROL] * len(controls)
     out.add_tokenizer_model("gpt2")
     out.add_tokenizer_pre("smollm")
-    out.add_token_list(plain + CONTROLS)
+    out.add_token_list(plain + controls)
     out.add_token_types(kinds)
     out.add_token_merges([MERGE])
-    out.add_bos_token_id(len(plain))
+    out.add_bos_token_id(vocabulary - len(CONTROLS))
     out.add_eos_token_id(vocabulary - 1)
     out.add_add_bos_token(False)
     out.add_chat_template(TEMPLATE)

@@ -15,6 +15,7 @@ from random_blocks import SPAN
 
 SLIDING_HEAD, GLOBAL_HEAD, TURNING_PAIRS = 256, 512, 64
 GLOBAL_EVERY, CONTEXT, EPSILON, LOGIT_CAP = 6, 131072, 1e-6, 30.0
+MARKERS = "<|image>", "<|image|>", "<image|>", "<|audio>", "<|audio|>", "<audio|>"
 FOR_ODD_WIDTHS = {"Q4_K": "Q5_0", "Q6_K": "Q8_0"}
 
 
@@ -136,5 +137,5 @@ def write(path: Path, s: Shape, expert_type: str | None, rng: np.random.Generato
         out.add_expert_count(s.experts)
         out.add_expert_used_count(s.used)
         out.add_expert_feed_forward_length(s.expert_ffn)
-    describe_tokens(out, s.vocabulary)
+    describe_tokens(out, s.vocabulary, MARKERS)
     write_tensors(out, list(tensors(s, expert_type)), rng)

@@ -26,6 +26,7 @@ import gguf
 import numpy as np
 import qwen_parts as qwen
 import random_blocks as blocks
+import tower_model
 from dealing import (
     CONTROLS,
     MERGE,
@@ -198,6 +199,12 @@ def parse_arguments() -> argparse.Namespace:
         help="of the routed experts, or of a dense model's feed-forward matrices",
     )
     parser.add_argument("--mtp", action="store_true", help="add a head, which guesses wrong")
+    parser.add_argument(
+        "--mmproj",
+        type=str.upper,
+        choices=("F16", "BF16", "Q8_0"),
+        help="write a Gemma preset's towers, of this type, in place of its text model",
+    )
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     used = EVERY_PRESET[args.preset].used
@@ -211,6 +218,8 @@ def parse_arguments() -> argparse.Namespace:
         parser.error(f"--preset {args.preset} is for GGUF files")
     if args.mtp and (args.format != "gguf" or args.preset not in PRESETS):
         parser.error("--mtp is for GGUF files of Qwen3.5")
+    if args.mmproj and args.preset not in gemma_model.PRESETS:
+        parser.error("--mmproj is for Gemma's presets")
     if args.output.exists():
         parser.error(f"{args.output} exists: remove it, or choose another name")
     return args
@@ -226,7 +235,9 @@ def main() -> None:
     try:
         with tempfile.TemporaryDirectory(dir=args.output.parent) as scratch:
             draft = Path(scratch, "model")
-            if args.preset in gemma_model.PRESETS:
+            if args.mmproj:
+                tower_model.write(draft, s.width, bool(s.layer_input), args.mmproj, rng)
+            elif args.preset in gemma_model.PRESETS:
                 gemma_model.write(draft, s, args.expert_type, rng)
             elif args.preset in flash_model.PRESETS:
                 flash_model.write(draft, s, args.expert_type, rng)
