@@ -2,6 +2,8 @@
  * broadcast, so nothing is summed across lanes and nothing converted in the inner loop. */
 #include "isa.h"
 
+enum { LEAD = 12 * HR_TILE_STEP }; /* columns; the inputs come from beyond the second-level cache */
+
 /* Rows that the matrix lacks are repeats of its last. */
 INLINE quad load_rows(const hr_matrix *matrix, size_t row, size_t offset) {
     size_t stride = hr_row_bytes(&matrix->layout, HR_CODES), last = matrix->layout.rows - 1;
@@ -55,8 +57,10 @@ INLINE void multiply_part(const hr_tile_job *job, size_t input, size_t column) {
 
     const float *x = job->inputs + hr_tile_index(input, 0), *w = job->strip + column;
     for (size_t left = job->depth; left; left -= HR_TILE_STEP) {
-        _Pragma("GCC unroll 2") for (size_t step = 0; step < HR_TILE_STEP; step++, w += HR_STRIP) {
+        UNROLL
+        for (size_t step = 0; step < HR_TILE_STEP; step++, w += HR_STRIP) {
             vf weights[TILE_VECTORS];
+            if (step < TILE_INPUTS) prefetch(x + hr_tile_index(step, LEAD));
             UNROLL
             for (size_t v = 0; v < TILE_VECTORS; v++)
                 weights[v] = load(w + v * LANES);
