@@ -218,7 +218,7 @@ def parse_arguments() -> argparse.Namespace:
         parser.error(f"--preset {args.preset} is for GGUF files")
     if args.mtp and (args.format != "gguf" or args.preset not in PRESETS):
         parser.error("--mtp is for GGUF files of Qwen3.5")
-    if args.mmproj and args.preset not in gemma_model.PRESETS:
+    if args.mmproj and args.preset not in tower_model.PRESETS:
         parser.error("--mmproj is for Gemma's presets")
     if args.output.exists():
         parser.error(f"{args.output} exists: remove it, or choose another name")
@@ -236,7 +236,7 @@ def main() -> None:
         with tempfile.TemporaryDirectory(dir=args.output.parent) as scratch:
             draft = Path(scratch, "model")
             if args.mmproj:
-                tower_model.write(draft, s.width, bool(s.layer_input), args.mmproj, rng)
+                tower_model.write(draft, tower_model.PRESETS[args.preset], s.width, args.mmproj, rng)
             elif args.preset in gemma_model.PRESETS:
                 gemma_model.write(draft, s, args.expert_type, rng)
             elif args.preset in flash_model.PRESETS:

@@ -22,8 +22,10 @@ class Tower:
     clipped: bool = True
 
 
-SMALL_VISION, LARGE_VISION = Tower(16, 768, 12, 3072), Tower(27, 1152, 16, 4304, clipped=False)
-AUDIO = Tower(12, 1024, 8, 4096)
+PRESETS = {
+    "gemma-e4b": {"vision": Tower(16, 768, 12, 3072), "audio": Tower(12, 1024, 8, 4096)},
+    "gemma-26b": {"vision": Tower(27, 1152, 16, 4304, clipped=False)},
+}
 
 
 def drawn(name: str, shape: tuple[int, ...], rng: np.random.Generator) -> Small:
@@ -99,19 +101,18 @@ def describe(out: gguf.GGUFWriter, sense: str, t: Tower, text_width: int) -> Non
         out.add_uint32(f"clip.{sense}.{key}", count)
 
 
-def write(path: Path, text_width: int, small: bool, kind: str, rng: np.random.Generator) -> None:
-    """The small models hear too."""
+def write(
+    path: Path, towers: dict[str, Tower], text_width: int, kind: str, rng: np.random.Generator
+) -> None:
     out = gguf.GGUFWriter(path, "clip")
     out.add_name("random weights")
-    eyes = SMALL_VISION if small else LARGE_VISION
-    describe(out, "vision", eyes, text_width)
     out.add_vision_image_size(224)
     out.add_vision_patch_size(PATCH)
     out.add_vision_image_mean([0.0] * 3)
     out.add_vision_image_std([1.0] * 3)
-    plan = list(vision(eyes, text_width, kind, rng))
-    if small:
-        describe(out, "audio", AUDIO, text_width)
-        out.add_audio_num_mel_bins(MEL_BINS)
-        plan += audio(AUDIO, text_width, kind, rng)
+    out.add_audio_num_mel_bins(MEL_BINS)
+    plan: list[Tensor] = []
+    for sense, tower in towers.items():
+        describe(out, sense, tower, text_width)
+        plan += (vision if sense == "vision" else audio)(tower, text_width, kind, rng)
     write_tensors(out, plan, rng)

@@ -43,9 +43,10 @@ def ours(args: argparse.Namespace, files: dict[str, Path]) -> Rates:
     for kind, path in files.items():
         words = "--mmproj", args.mmproj, f"--{kind}", path, "--raw", "-p", "a", "-n", 1
         result = headrace(args, "run", *words)
-        if result["prompt_tokens"] != TOKENS[kind] + 3:
-            sys.exit(f"headrace read {result['prompt_tokens']} tokens for the {kind}")
-        rates[kind] = TOKENS[kind] / result["phases"]["towers"]
+        read = result["prefill_tokens"]
+        if read != TOKENS[kind] + 3:  # two markers and the text
+            sys.exit(f"headrace read {read} tokens for the {kind}")
+        rates[kind] = 1e3 * TOKENS[kind] / (read * result["prefill_phase_ms"]["towers"])
     return rates
 
 

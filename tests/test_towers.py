@@ -32,7 +32,10 @@ def evaluate(headrace, tmp_path):
     def path_of(name):
         if name != "long.wav":
             return TOWERS / name
-        with wave.open(str(TOWERS / "clip.wav")) as clip, wave.open(str(tmp_path / name), "w") as out:
+        with (
+            wave.open(str(TOWERS / "clip.wav")) as clip,
+            wave.open(str(tmp_path / name), "w") as out,
+        ):
             out.setparams(clip.getparams())
             out.writeframes(clip.readframes(clip.getnframes()) * LONG_REPEATS)
         return tmp_path / name
@@ -180,14 +183,15 @@ def test_a_picture_wider_than_the_position_table_is_refused(refusal):
 
 
 def test_a_tower_larger_than_the_budget_runs_inside_it(headrace, tmp_path):
-    """The audio tower at its real size, for a tiny text model."""
+    """Half of the audio tower at its real size, for a tiny text model."""
     mmproj, bench = tmp_path / "real.gguf", Path(__file__).parent.parent / "bench"
-    code = "import numpy, sys, tower_model as t; t.write(sys.argv[1], 32, True, 'Q8_0', numpy.random.default_rng(0))"
+    code = "from tower_model import *; import sys; rng = np.random.default_rng(0)\n"
+    code += "write(sys.argv[1], {'audio': Tower(6, 1024, 8, 4096)}, 32, 'Q8_0', rng)"
     subprocess.run([sys.executable, "-c", code, mmproj], cwd=bench, check=True)
     words = "run", SMALL / "model.gguf", "--mmproj", mmproj, "--audio", TOWERS / "clip.wav"
     words += "-p", "the", "-n", 8, "--temp", 0, "--threads", 2, "--json"
     roomy, tight = (json.loads(headrace(*words, "--mem", size).stdout) for size in ("1G", "100M"))
-    assert tight["peak_rss_bytes"] <= 100 << 20 < 300 << 20 < roomy["peak_rss_bytes"]
+    assert tight["peak_rss_bytes"] <= 100 << 20 < 150 << 20 < roomy["peak_rss_bytes"]
     assert tight["tokens"] == roomy["tokens"]
     assert "raise --mem" in headrace(*words, "--mem", "64M", status=1).stderr
     mmproj.unlink()

@@ -30,6 +30,7 @@ static hr_model *open_model(const char *path, hr_model_options options) {
     hr_error err;
     hr_model *model = hr_model_open(path, &options, &err);
     assert_ok(model && hr_model_load(model, &err), err);
+    if (!model) abort();
     return model;
 }
 

@@ -1,4 +1,5 @@
 /* The ops on a picture's grid of patches. */
+#include <assert.h>
 #include <string.h>
 
 #include "backend/cpu/heads.h"
@@ -104,6 +105,7 @@ static void attend_block(const void *argument, uint32_t task) {
 
     _Alignas(64) uint8_t totals[HR_PAGE_QUERIES * MOST_PARTIAL_BYTES];
     _Alignas(64) uint8_t parts[HR_PAGE_QUERIES * MOST_PARTIAL_BYTES];
+    assert(job->page_count);
     size_t kv_head = head / (op->shape->heads / op->shape->kv_heads);
     for (size_t page = 0; page < job->page_count; page++) {
         const uint8_t *keys = job->pages + (kv_head * job->page_count + page) * job->page_bytes;
