@@ -13,9 +13,10 @@ from pathlib import Path
 import gguf
 import numpy as np
 import pytest
+from test_bounded import measured  # noqa: F401
 
 TOWERS = Path(__file__).parent / "fixtures" / "towers"
-SMALL, ROUTED = TOWERS / "small", TOWERS / "routed"
+SMALL, ROUTED, ODD = TOWERS / "small", TOWERS / "routed", TOWERS / "odd"
 LONG_REPEATS = 19  # as in fixtures/make_towers.py
 BOUND = 1e-7
 
@@ -76,8 +77,17 @@ def test_logits_match_transformers(evaluate, case, model):
 
 
 def test_an_mlx_folder_with_unusual_settings_on_each_isa(evaluate, isa):
-    odd = TOWERS / "odd"
-    assert evaluate(odd / "mlx", odd / "both.npz", "--kv", "f32", "--isa", isa)[1] < BOUND
+    options = "--kv", "f32", "--isa", isa, "--image-tokens", 70
+    assert evaluate(ODD / "mlx", ODD / "both.npz", *options)[1] < BOUND
+
+
+def test_the_processor_gives_the_budget(evaluate, tmp_path):
+    model, budget = shutil.copytree(ODD / "mlx", tmp_path / "model"), {"max_soft_tokens": 70}
+    files = {"processor_config": {"image_processor": budget}, "preprocessor_config": budget}
+    for name, settings in files.items():
+        (model / f"{name}.json").write_text(json.dumps(settings))
+        assert evaluate(model, ODD / "both.npz", "--kv", "f32")[1] < BOUND
+        (model / f"{name}.json").unlink()
 
 
 @pytest.mark.parametrize("fixture", [SMALL, ROUTED], ids=["causal", "two-way"])
@@ -182,16 +192,16 @@ def test_a_picture_wider_than_the_position_table_is_refused(refusal):
     assert "64 patches along a side" in refusal(SMALL / "hf", "--image-tokens", 560)
 
 
-def test_a_tower_larger_than_the_budget_runs_inside_it(headrace, tmp_path):
+def test_a_tower_larger_than_the_budget_runs_inside_it(headrace, measured, tmp_path):  # noqa: F811
     """Half of the audio tower at its real size, for a tiny text model."""
     mmproj, bench = tmp_path / "real.gguf", Path(__file__).parent.parent / "bench"
     code = "from tower_model import *; import sys; rng = np.random.default_rng(0)\n"
     code += "write(sys.argv[1], {'audio': Tower(6, 1024, 8, 4096)}, 32, 'Q8_0', rng)"
     subprocess.run([sys.executable, "-c", code, mmproj], cwd=bench, check=True)
     words = "run", SMALL / "model.gguf", "--mmproj", mmproj, "--audio", TOWERS / "clip.wav"
-    words += "-p", "the", "-n", 8, "--temp", 0, "--threads", 2, "--json"
-    roomy, tight = (json.loads(headrace(*words, "--mem", size).stdout) for size in ("1G", "100M"))
-    assert tight["peak_rss_bytes"] <= 100 << 20 < 150 << 20 < roomy["peak_rss_bytes"]
+    words += "-p", "the", "-n", 8, "--temp", 0, "--threads", 2
+    (roomy, high), (tight, low) = (measured(*words, "--mem", size) for size in ("1G", "100M"))
+    assert low <= 100 << 20 < 150 << 20 < high
     assert tight["tokens"] == roomy["tokens"]
     assert "raise --mem" in headrace(*words, "--mem", "64M", status=1).stderr
     mmproj.unlink()

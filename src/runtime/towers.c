@@ -12,7 +12,7 @@ static bool open_tower(hr_model *model, const hr_source *source, hr_sense sense,
     if (!hr_tower_read_shape(source, sense, &tower->shape, err)) return false;
     if (!tower->shape.layers) return true;
     if (tower->shape.text_width != model->geometry->width)
-        return hr_fail(err, HR_ERROR_ARGUMENT,
+        return hr_fail(err, HR_ERROR_UNSUPPORTED,
                        "%s is for a model of width %u, and this one's is %u; use the mmproj file "
                        "that came with it",
                        hr_source_path(source), tower->shape.text_width, model->geometry->width);
