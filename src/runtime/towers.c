@@ -84,26 +84,27 @@ static void explain_absence(hr_model *model, bool off, hr_sense sense) {
                                        : "it is a text-only model; use Gemma 4");
 }
 
-static void find_token(const hr_tokenizer *tokenizer, const char *text, hr_token *token) {
+static bool find_markers(const hr_tokenizer *tokenizer, hr_sense sense, hr_markers *markers,
+                         hr_error *err) {
+    static const char *const spellings[HR_SENSES] = {"<|image><|image|><image|>",
+                                                     "<|audio><|audio|><audio|>"};
+    const char *text = spellings[sense];
     hr_token *tokens;
     size_t count;
-    if (!hr_encode(tokenizer, text, strlen(text), HR_ENCODE_CONTROL, &tokens, &count, NULL)) return;
-    if (count == 1) *token = *tokens;
+    if (!hr_encode(tokenizer, text, strlen(text), HR_ENCODE_CONTROL, &tokens, &count, err))
+        return false;
+    if (count == 3) *markers = (hr_markers){tokens[0], tokens[1], tokens[2]};
     hr_free(tokens);
+    return true;
 }
 
 /* No GGUF key says which models see a picture both ways: those without per-layer embeddings do. */
 static bool find_rules(hr_model *model, hr_error *err) {
-    static const char *const spellings[HR_SENSES][3] = {{"<|image>", "<|image|>", "<image|>"},
-                                                        {"<|audio>", "<|audio|>", "<audio|>"}};
     hr_media_rules *rules = &model->towers.rules;
     *rules = (hr_media_rules){.markers = {{255999, 258880, 258882}, {256000, 258881, 258883}},
                               .two_way = !model->geometry->layer_input_width};
-    for (hr_sense sense = 0; model->tokenizer && sense < HR_SENSES; sense++) {
-        find_token(model->tokenizer, spellings[sense][0], &rules->markers[sense].begin);
-        find_token(model->tokenizer, spellings[sense][1], &rules->markers[sense].placeholder);
-        find_token(model->tokenizer, spellings[sense][2], &rules->markers[sense].end);
-    }
+    for (hr_sense sense = 0; model->tokenizer && sense < HR_SENSES; sense++)
+        if (!find_markers(model->tokenizer, sense, &rules->markers[sense], err)) return false;
     if (!hr_read_media_rules(model->source, rules, err)) return false;
     rules->two_way &= hr_towers_have(&model->towers, HR_VISION, NULL);
     return (uint32_t)rules->padding < model->geometry->vocabulary ||

@@ -27,7 +27,7 @@ typedef struct step {
 
 typedef struct story {
     const step *steps;
-    const char *path, *draft, *draft_model, *quantize;
+    const char *path, *draft, *draft_model, *quantize, *mmproj;
     hr_key results[MAX_STEPS]; /* without a fault */
 } story;
 
@@ -62,6 +62,7 @@ static bool open_model(life *l) {
                                 .look_ahead = "on",
                                 .draft = l->story->draft,
                                 .draft_model = l->story->draft_model,
+                                .mmproj = l->story->mmproj,
                                 .quantize = l->story->quantize};
     if (!(l->model = hr_model_open(l->story->path, &options, &l->err))) return false;
     if (!l->story->quantize) l->model->plan.resident = l->model->plan.holds_tables = false;
@@ -134,6 +135,30 @@ static bool resume(life *l) {
     if (!hr_prefix_cache_resume(l->cache, l->session, &p, &l->err)) return false;
     if (!fault.struck) assert_int_equal(p.cached, PROMPT + 1);
     return feed(l, tokens + p.cached, p.count - p.cached);
+}
+
+static bool perceive(life *l, const char *path, hr_token placeholder) {
+    static uint8_t bytes[1 << 16];
+    FILE *file = fopen(path, "rb");
+    assert_non_null(file);
+    size_t size = fread(bytes, 1, sizeof bytes, file);
+    fclose(file);
+    hr_media_options options = {.size = sizeof options, .image_tokens = 70};
+    hr_media *item = hr_media_create(&l->model->media, bytes, size, &options, &l->err);
+    hr_prompt p = {.size = sizeof p, .tokens = &placeholder, .count = 1};
+    hr_token *tokens = item ? hr_prompt_place_media(l->model, &p, &item, 1, &l->err) : NULL;
+    bool ok = tokens && hr_session_attach(l->session, &item, 1, &l->err) && feed(l, tokens, p.count);
+    hr_free(tokens);
+    hr_media_close(item);
+    return ok;
+}
+
+static bool see(life *l) {
+    return perceive(l, FIXTURES "/towers/wide.png", 272);
+}
+
+static bool hear(life *l) {
+    return perceive(l, FIXTURES "/towers/clip.wav", 275);
 }
 
 /* ---- The steps of text --------------------------------------------------------------------- */
@@ -236,6 +261,7 @@ static const step whole_life[] = {STEP(open_model),
                                   STEP(resume),
                                   {0}};
 static const step short_life[] = {STEP(open_model), STEP(load), STEP(prefill), STEP(decode), {0}};
+static const step media_life[] = {STEP(open_model), STEP(load), STEP(see), STEP(hear), {0}};
 static const step text_life[] = {
     STEP(open_model), STEP(lay_out), STEP(fit_schema), STEP(call_tool), {0}};
 
@@ -267,6 +293,8 @@ static void end_life(life *l) {
     hr_prefix_cache_destroy(l->cache);
     if (l->model) {
         hr_workspace_trim(l->model, 0);
+        while (hr_towers_shed(l->model, true))
+            ;
         assert_int_equal(l->model->store.lent, 0);
     }
     hr_model_close(l->model);
@@ -334,6 +362,8 @@ int main(int argc, char **argv) {
               .draft_model = FIXTURES "/models/qwen4_exp/mtp.gguf"),
         SWEEP("MLX", short_life, "mlx_granitemoe/mlx", .draft = "off"),
         SWEEP("quantised at load", short_life, "llama/hf", .draft = "off", .quantize = "Q8_0"),
+        SWEEP("towers", media_life, "../towers/small/model.gguf", .draft = "off",
+              .mmproj = FIXTURES "/towers/small/mmproj.gguf"),
         SWEEP("text", text_life, "gemma4_moe/hf", .draft = "off"),
     };
     watch_jansson();
