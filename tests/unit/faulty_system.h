@@ -79,6 +79,12 @@ WRAP(int, scandir64, const char *path, struct dirent ***list, void *filter, void
     return count;
 }
 
+/* Its result goes to free. */
+WRAP(void *, kiss_fftr_alloc, int size, int inverse, void *memory, size_t *bytes) {
+    if (strikes(ALLOCATION)) return NULL;
+    return counted(__real_kiss_fftr_alloc(size, inverse, memory, bytes));
+}
+
 WRAP(void, free, void *block) {
     fault.blocks -= block != NULL;
     __real_free(block);
