@@ -236,7 +236,9 @@ def main() -> None:
         with tempfile.TemporaryDirectory(dir=args.output.parent) as scratch:
             draft = Path(scratch, "model")
             if args.mmproj:
-                tower_model.write(draft, tower_model.PRESETS[args.preset], s.width, args.mmproj, rng)
+                tower_model.write(
+                    draft, tower_model.PRESETS[args.preset], s.width, args.mmproj, rng
+                )
             elif args.preset in gemma_model.PRESETS:
                 gemma_model.write(draft, s, args.expert_type, rng)
             elif args.preset in flash_model.PRESETS:

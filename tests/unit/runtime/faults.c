@@ -9,7 +9,7 @@
 #include <stdio.h>
 
 #include "faulty_system.h"
-#include "runtime/model.h"
+#include "runtime/session.h"
 #include "store/pager.h"
 #include "text/adapt.h"
 #include "text/chat.h"
@@ -147,7 +147,8 @@ static bool perceive(life *l, const char *path, hr_token placeholder) {
     hr_media *item = hr_media_create(&l->model->media, bytes, size, &options, &l->err);
     hr_prompt p = {.size = sizeof p, .tokens = &placeholder, .count = 1};
     hr_token *tokens = item ? hr_prompt_place_media(l->model, &p, &item, 1, &l->err) : NULL;
-    bool ok = tokens && hr_session_attach(l->session, &item, 1, &l->err) && feed(l, tokens, p.count);
+    hr_media *both[] = {item, l->session->items ? l->session->items[1] : item}; /* and the first */
+    bool ok = tokens && hr_session_attach(l->session, both, 2, &l->err) && feed(l, tokens, p.count);
     hr_free(tokens);
     hr_media_close(item);
     return ok;
