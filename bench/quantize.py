@@ -12,6 +12,7 @@ import time
 from pathlib import Path
 
 import gguf
+import numpy as np
 from programs import add_headrace_options, run
 
 TYPES = "Q8_0,Q6_K,Q5_K,Q5_1,Q5_0,Q4_K,Q4_1,Q4_0,IQ4_NL,IQ4_XS,MXFP4,Q3_K,Q2_K,Q2_0"
@@ -40,6 +41,22 @@ def timed(*words: object) -> tuple[float, float]:
     start, before = time.monotonic(), used()
     run(*words)
     return time.monotonic() - start, used() - before
+
+
+def q2_0_saving(headrace: Path, model: Path, folder: Path) -> float:
+    """The share of squared error that the search saves over a scale of max |x|."""
+    small, decoded = folder / "q2_0.gguf", folder / "decoded.gguf"
+    run(headrace, "quantize", model, "--type", "Q2_0", "--pure", "-o", small)
+    run(headrace, "quantize", small, "--type", "F32", "-o", decoded)
+    searched = plain = 0.0
+    pairs = zip(gguf.GGUFReader(model).tensors, gguf.GGUFReader(decoded).tensors, strict=True)
+    for old, new in pairs:
+        if old.tensor_type.name in ("F16", "BF16") and old.shape[0] % block_of("Q2_0") == 0:
+            x = gguf.dequantize(old.data, old.tensor_type).reshape(-1, block_of("Q2_0"))
+            scale = np.abs(x).max(axis=1, keepdims=True).clip(1e-30)
+            plain += float(np.square(x - scale * np.round(x / scale)).sum(dtype=np.float64))
+            searched += float(np.square(x - new.data.reshape(x.shape)).sum(dtype=np.float64))
+    return 1 - searched / plain
 
 
 def main() -> None:
@@ -88,6 +105,9 @@ def main() -> None:
                 f"| {theirs[0] / ours[0]:.1f}x | {theirs[1] / ours[1]:.1f}x |",
                 flush=True,
             )
+        if "Q2_0" in args.types.upper():
+            saving = q2_0_saving(args.headrace, args.model, Path(folder))
+            print(f"\nQ2_0 has {saving:.1%} less squared error than with a scale of max |x|.")
 
 
 if __name__ == "__main__":
