@@ -64,7 +64,9 @@ def test_a_folder_becomes_what_the_converter_makes_of_it(headrace, out, name):
     assert kl_from(headrace, MODELS / name / "hf", out) < 1e-9
 
 
-@pytest.mark.parametrize("name", ["fp8/hf", "qwen3_moe/model-00002-of-00003.gguf", "llama/hf", "gemma4_moe/hf"])
+@pytest.mark.parametrize(
+    "name", ["fp8/hf", "qwen3_moe/model-00002-of-00003.gguf", "llama/hf", "gemma4_moe/hf"]
+)
 def test_other_sources_keep_their_logits(headrace, out, name):
     headrace("quantize", MODELS / name, "--type", "F32", "-o", out)
     assert kl_from(headrace, MODELS / name, out) < 1e-9

@@ -465,6 +465,6 @@ void hr_flags_print_help(const hr_command *command) {
         if (f.heading) printf("\n%s:\n", f.heading);
         int width = f.letter ? printf("  -%c, ", f.letter) : printf("  ");
         width += printf("%s %s", f.name, f.value);
-        printf("%*s%s\n", 26 - width, "", f.help);
+        printf("%*s %s\n", width < 25 ? 25 - width : 0, "", f.help);
     }
 }
