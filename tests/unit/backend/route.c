@@ -57,7 +57,7 @@ static void route(rig *r, uint32_t rows, bool renormalise) {
 }
 
 static void check_row(const rig *r, size_t row, hr_route_bias bias, bool renormalise) {
-    double p[MOST_EXPERTS], all = 0, picked = 0;
+    double p[MOST_EXPERTS] = {0}, all = 0, picked = 0;
     bool taken[MOST_EXPERTS] = {0};
     for (uint32_t id = 0; id < r->experts; id++)
         all += p[id] = exp((double)r->logits[row * r->experts + id]);

@@ -21,7 +21,7 @@ typedef struct rig {
 } rig;
 
 static hr_buffer new_buffer(uint32_t width) {
-    return (hr_buffer){calloc((size_t)CHUNK * width, sizeof(float)), CHUNK, width};
+    return (hr_buffer){calloc(CHUNK, width * sizeof(float)), CHUNK, width};
 }
 
 static void open_rig(rig *r, hr_backend_options options, uint32_t depth) {
@@ -77,7 +77,7 @@ static void run(rig *r, uint32_t layer, uint32_t position, uint32_t rows, bool o
     r->op.layer = layer;
     r->op.q.rows = rows;
     r->op.only_appends = only_appends;
-    r->backend->attend_sparse(&pass, &r->op);
+    r->backend->attend_sparse(&pass, &r->op); /* NOLINT(clang-analyzer-core.NullDereference) */
     assert_true(pass.peak <= WORKSPACE);
 }
 
@@ -113,7 +113,7 @@ static size_t list_positions(const hr_index_shape *index, uint32_t position, uin
     qsort(all, blocks, sizeof *all, best_first);
     size_t count = 0;
     for (; count < (size_t)HR_MIN(blocks, index->kept_blocks) * index->block; count++)
-        out[count] = all[count / index->block].block * index->block + count % index->block;
+        out[count] = (size_t)all[count / index->block].block * index->block + count % index->block;
     for (uint32_t at = blocks * index->block; at <= position; at++)
         out[count++] = at;
     free(all);
