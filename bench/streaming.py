@@ -8,7 +8,6 @@ prefill     A prompt inside --mem, against the same prompt with the whole model 
 import argparse
 import json
 import math
-import statistics
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -60,7 +59,7 @@ def techniques(args: argparse.Namespace) -> None:
         figures = f"{hit_rate(r):.0%} | {read / 1e6:.0f} MB | {wait:.1f} ms"
         print(f"| {name} | {r['decode_tok_s']:.2f} | {figures} |")
     lru = reports["LRU, no look-ahead"]
-    disk = statistics.median(headrace(args, "inspect")["disk_bytes_s"] for _ in range(3))
+    disk = max(headrace(args, "inspect")["disk_bytes_s"] for _ in range(3))
     reading = 1000 * lru["decode_disk_bytes"] / lru["decode_tokens"] / disk
     print(f"\nLRU's misses take {reading:.1f} ms a token at {disk / 1e9:.1f} GB/s")
 

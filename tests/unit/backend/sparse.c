@@ -21,7 +21,8 @@ typedef struct rig {
 } rig;
 
 static hr_buffer new_buffer(uint32_t width) {
-    return (hr_buffer){calloc(CHUNK, width * sizeof(float)), CHUNK, width};
+    float *values = calloc((size_t)CHUNK * width, sizeof *values);
+    return (hr_buffer){(uint8_t *)values, CHUNK, width};
 }
 
 static void open_rig(rig *r, hr_backend_options options, uint32_t depth) {
