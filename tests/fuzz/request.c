@@ -2,7 +2,12 @@
 #include "answer.h"
 #include "fuzz.h"
 
+static hr_model *model; /* only to open pictures and clips for */
+
 static void start(void) {
+    hr_error err;
+    model = hr_model_open(TESTS "/fixtures/towers/small/hf", NULL, &err);
+    fuzz_check(model, err.message);
     fuzz_seed_lines("request");
 }
 
@@ -16,6 +21,7 @@ static void run(uint8_t variant, char *data, size_t size) {
                                               .sampling = HR_INIT(hr_sampling)};
     const hr_dialect *api = apis[variant % COUNT(apis)];
     hr_served served = {.options = &options,
+                        .model = model,
                         .tokenizer = fuzz_dialect(variant / COUNT(apis)),
                         .vocabulary = 263,
                         .context = 2048};
@@ -25,6 +31,7 @@ static void run(uint8_t variant, char *data, size_t size) {
         hr_request request;
         hr_tasks tasks;
         hr_request_init(&request, body, &options.sampling);
+        request.text_bytes = size;
         api->read(&request, body);
         fuzz_check(hr_prepare_tasks(&served, &request, &tasks) == !request.refusal.status,
                    "a request was dropped without a refusal");
@@ -37,7 +44,7 @@ static void run(uint8_t variant, char *data, size_t size) {
     }
     if (!refusal.status) return;
     json_t *error = api->error(&refusal);
-    fuzz_check(refusal.status == 400 && error, refusal.message);
+    fuzz_check(refusal.status / 100 == 4 && error, refusal.message);
     json_decref(error);
 }
 
