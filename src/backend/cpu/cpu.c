@@ -55,14 +55,16 @@ static double bandwidth(hr_backend *backend, hr_type type, void *memory, size_t 
         matrix.plane[plane] = end;
         end += hr_plane_bytes(&matrix.layout, plane);
     }
-    hr_operand first_row = {hr_input_form(type), memory, 0};
+    /* Zeros are a sound input in every form; the filler's sums would overflow. */
+    _Alignas(64) uint8_t zeros[2 * sizeof(float) * COLS] = {0};
+    hr_operand input = {hr_input_form(type), zeros, 0};
     hr_buffer out = {end, 1, rows};
     memset(memory, FILLER, hr_layout_bytes(&matrix.layout)); /* untouched pages are all one page */
     double best = INFINITY;
     for (int i = 0; i < TRIES; i++) {
         double start = hr_now();
         hr_cpu_multiply((hr_cpu *)backend,
-                        &(hr_multiply){.matrix = &matrix, .operand = &first_row, .out = out}, 1);
+                        &(hr_multiply){.matrix = &matrix, .operand = &input, .out = out}, 1);
         best = fmin(best, hr_now() - start);
     }
     return (double)hr_layout_bytes(&matrix.layout) / best;
