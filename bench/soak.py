@@ -32,7 +32,7 @@ CONTEXT = 2048
 PATIENCE = 2  # the server's --timeout
 HANG_SECONDS = 300
 MIB = 1 << 20
-DRIFT = 2 * MIB  # memory that grows by more is not flat
+DRIFT = 2 * MIB  # a heap that grows by more is not flat
 WORDS = ["mill", "wheel", "river", "sluice", "grain", "stone", "weir", "flour", "turns", "the"]
 FORM = {"type": "array", "items": {"type": "integer"}, "minItems": 3}
 
@@ -63,6 +63,7 @@ class Case(NamedTuple):
 
 class Sample(NamedTuple):
     resident: int
+    heap: int
     descriptors: int
 
 
@@ -167,8 +168,22 @@ def status_bytes(pid: int, name: str) -> int:
     return int(re.findall(rf"{name}:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[0]) << 10
 
 
+def heap_bytes(pid: int) -> int:
+    """With the stacks. The rest is code, which the kernel may drop, and the weights and the pool,
+    which ask for huge pages; the pool's share rises and falls with what it lends."""
+    maps = Path(f"/proc/{pid}/smaps").read_text()
+    areas = re.findall(r"^Anonymous: *(\d+).*?^VmFlags:([^\n]*)", maps, re.MULTILINE | re.DOTALL)
+    return sum(int(size) << 10 for size, flags in areas if "hg" not in flags.split())
+
+
 def sample(pid: int) -> Sample:
-    return Sample(status_bytes(pid, "VmRSS"), len(list(Path(f"/proc/{pid}/fd").iterdir())))
+    descriptors = len(list(Path(f"/proc/{pid}/fd").iterdir()))
+    return Sample(status_bytes(pid, "VmRSS"), heap_bytes(pid), descriptors)
+
+
+def by_fifths(values: list[int]) -> list[float]:
+    size = len(values) // 5
+    return [statistics.median(values[i * size : (i + 1) * size]) for i in range(5)]
 
 
 def least_budget(words: list[object]) -> int:
@@ -223,20 +238,17 @@ def main() -> None:
             state = json.load(connection.getresponse())
 
     counts = sum((each.counts for each in clients), Counter[str]())
-    size = len(samples) // 5
-    fifths = [
-        statistics.median(each.resident for each in samples[i * size : (i + 1) * size])
-        for i in range(5)
-    ]
+    resident, heap = by_fifths([s.resident for s in samples]), by_fifths([s.heap for s in samples])
     print(f"{counts.total()} requests:", ", ".join(f"{n} {k}" for k, n in counts.most_common()))
     print(f"tokens: {state['tokens']}; disk: {state['disk']}; {busy:.0%} of a core")
-    print("resident MiB in each fifth of the run:", *(f"{each / MIB:.1f}" for each in fifths))
+    for name, fifths in ("resident", resident), ("heap", heap):
+        print(f"{name} MiB in each fifth of the run:", *(f"{each / MIB:.1f}" for each in fifths))
     print(f"peak {peak / MIB:.1f} MiB of {budget / MIB:.1f}")
     faults = {
         "a wrong answer": any(outcome.startswith("WRONG") for outcome in counts),
         "the model did not stream": state["memory"]["resident"],
         "memory went over the budget": peak > budget,
-        "memory grew": fifths[-1] > max(fifths[1:3]) + DRIFT,
+        "the heap grew": heap[-1] > max(heap[1:3]) + DRIFT,
         "descriptors were left open": left_open > 0,
         "requests were left running": any(state["requests"].values()),
         "the server did not end well": server.process.returncode != 0,
