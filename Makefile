@@ -26,7 +26,7 @@ TOOLS := gcc libc6-dev cmake ninja-build pkg-config ca-certificates
 LIBRARIES := liburing-dev libjansson-dev libpcre2-dev libutf8proc-dev libxxhash-dev \
              libcurl4-openssl-dev libssl-dev libedit-dev libevent-dev libcmocka-dev \
              libjpeg-dev libpng-dev libwebp-dev libsndfile1-dev libmpg123-dev libspeexdsp-dev \
-             libkissfft-dev
+             libogg-dev libkissfft-dev
 PACKAGERS := dpkg-dev file
 
 BUILD := $(if $(filter release ci,$(PRESET)),build,build-$(PRESET))

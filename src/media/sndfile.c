@@ -1,9 +1,12 @@
 /* WAV, FLAC and Ogg (Vorbis or Opus), through libsndfile. It takes a cut file for a shorter one, so
  * the containers' lengths are checked here. */
+#include <ogg/ogg.h>
 #include <sndfile.h>
 
 #include "media/cursor.h"
 #include "media/sound.h"
+
+enum { OGG_HEADER = 27 }; /* bytes of a page before its table of segments */
 
 static sf_count_t on_length(void *cursor) {
     return ((hr_cursor *)cursor)->size;
@@ -79,26 +82,38 @@ static bool probe_wav(hr_media *media, hr_error *err) {
     return probe(media, err);
 }
 
+static bool has_right_checksum(const uint8_t *page, size_t header_size, size_t size) {
+    uint8_t header[OGG_HEADER + UINT8_MAX];
+    ogg_page copy = {memcpy(header, page, header_size), (long)header_size,
+                     (uint8_t *)page + header_size, (long)(size - header_size)};
+    ogg_page_checksum_set(&copy);
+    return !memcmp(header, page, header_size);
+}
+
+/* libsndfile would skip a damaged page, and leaks if that holds a header. */
 static bool probe_ogg(hr_media *media, hr_error *err) {
-    enum { FLAGS_AT = 5, HEADER = 27, FIRST_PAGE = 2 };
+    enum { FLAGS_AT = 5, FIRST_PAGE = 2 };
     hr_cursor file = hr_cursor_of(media);
     size_t size = (size_t)file.size, at = 0;
-    while (at + HEADER <= size && !memcmp(file.bytes + at, "OggS", 4)) {
+    while (at + OGG_HEADER <= size && !memcmp(file.bytes + at, "OggS", 4)) {
         const uint8_t *page = file.bytes + at;
+        size_t header = OGG_HEADER + page[OGG_HEADER - 1], length = header;
+        for (size_t i = OGG_HEADER; i < header && at + i < size; i++)
+            length += page[i];
+        if (length > size - at) return hr_media_cut(media, err);
+        if (!has_right_checksum(page, header, length))
+            return hr_media_corrupt(media, "a page has the wrong checksum", err);
         if (at && page[FLAGS_AT] & FIRST_PAGE)
             return hr_fail(err, HR_ERROR_UNSUPPORTED,
                            "the Ogg file has several streams; convert it, as with "
                            "`ffmpeg -i FILE clip.wav`");
-        size_t segments = page[HEADER - 1];
-        at += HEADER + segments;
-        for (size_t i = 0; i < segments && at <= size; i++)
-            at += page[HEADER + i];
+        at += length;
     }
     /* Some recorders never mark a last page, so a file may end after any. Tags may follow it. */
     bool tagged = at + 3 <= size && !memcmp(file.bytes + at, "TAG", 3);
     if (at == size || tagged) return probe(media, err);
-    return at + HEADER > size ? hr_media_cut(media, err)
-                              : hr_media_corrupt(media, "a page is missing", err);
+    return at + OGG_HEADER > size ? hr_media_cut(media, err)
+                                  : hr_media_corrupt(media, "a page is missing", err);
 }
 
 static bool read_sound(const hr_media *media, hr_listener *listener, hr_error *err) {
