@@ -188,6 +188,12 @@ def test_a_faulty_tower_leaves_the_other(headrace, refusal, tmp_path, key, value
     headrace("run", model, "--audio", TOWERS / "clip.wav", "-p", "the", "-n", 1)
 
 
+def test_a_faulty_budget_names_its_file(refusal, tmp_path):
+    model = shutil.copytree(SMALL / "hf", tmp_path / "model")
+    (model / "preprocessor_config.json").write_text('{"max_soft_tokens": "70"}')
+    assert "in preprocessor_config.json, max_soft_tokens" in refusal(model)
+
+
 def test_a_picture_wider_than_the_position_table_is_refused(refusal):
     assert "64 patches along a side" in refusal(SMALL / "hf", "--image-tokens", 560)
 

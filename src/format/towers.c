@@ -181,12 +181,17 @@ static uint32_t read_budget(hr_settings *s) {
         s->failed = !hr_source_json(s->source, "processor_config.json", &whole, s->err) ||
                     !hr_source_json(s->source, "preprocessor_config.json", &own, s->err);
     const json_t *nested = json_object_get(whole, "image_processor");
-    s->section = nested ? nested : own;
-    uint32_t budget = hr_setting_count(s, NULL, "max_soft_tokens", USUAL_BUDGET, MAX_BUDGET);
-    s->section = NULL;
+    const json_t *stated = json_object_get(nested ? nested : own, "max_soft_tokens");
+    json_int_t budget = stated && !json_is_null(stated) ? json_integer_value(stated) : USUAL_BUDGET;
     json_decref(whole);
     json_decref(own);
-    return budget;
+    if (budget >= 1 && budget <= MAX_BUDGET) return (uint32_t)budget;
+    hr_set_error(
+        s->err, HR_ERROR_FORMAT,
+        "%s: in %sprocessor_config.json, max_soft_tokens is not a whole number from 1 to %d",
+        s->source->path, nested ? "" : "pre", MAX_BUDGET);
+    s->failed = true;
+    return USUAL_BUDGET;
 }
 
 static void read_vision(reader *r) {
