@@ -4,8 +4,8 @@
 #include <stdio.h>
 #include <string.h>
 
-#define EACH_COMMAND(c) for (const hr_command *c = commands; c < commands + count; c++)
-#define EACH_FLAG(f, bits) for (hr_flag_help f = {0}; hr_flags_next(bits, &f);)
+#define EACH_COMMAND(c) for (const hr_command *(c) = commands; (c) < commands + count; (c)++)
+#define EACH_FLAG(f, bits) for (hr_flag_help f = {0}; hr_flags_next(bits, &(f));)
 
 typedef void print_fn(const hr_command *commands, size_t count);
 
