@@ -4,9 +4,9 @@
  * each lane holds one row. Unpacking a tile then reads like scalar code on 32-bit words, scales
  * apply to all rows at once, and nothing is ever summed across lanes.
  *
- * A type supplies one function that unpacks a block of a tile into a sink. For one input the sink
- * multiplies the codes as they come. For more it stores them in a panel, which all inputs share.
- * Both do the same exact integer sums, so they give the same bits.
+ * A type supplies one function that unpacks a block of a tile into a sink. For one or two inputs
+ * the sink multiplies the codes as they come. For more it stores them in a panel, which all inputs
+ * share. Both do the same exact integer sums, so they give the same bits.
  */
 #ifndef HR_SIMD_TILE_H
 #define HR_SIMD_TILE_H
@@ -99,13 +99,19 @@ INLINE vf add_block(format f, vf total, vi sum, const vi *block, const uint8_t *
 
 /* ---- What an unpacker calls. A group's scale comes before its codes. ----------------------- */
 
+enum { DOT_INPUTS = 2 }; /* most that a sink multiplies; four overflow AVX2's registers */
+
+typedef struct dot_input {
+    const uint8_t *record;
+    vi sum, part;
+} dot_input;
+
 typedef struct sink {
     format f;
     vi *block;
-    bool multiplies; /* or else it stores */
-    const uint8_t *record;
-    vi sum;
-    const uint8_t *ahead; /* what the first lane prefetches while the sink multiplies */
+    int inputs;              /* with none, it stores */
+    dot_input first, second; /* not an array, which the compiler would keep in memory */
+    const uint8_t *ahead;    /* what the first lane prefetches while the sink multiplies */
     size_t stride;
     int units_done;
 } sink;
@@ -160,25 +166,28 @@ INLINE void prefetch_share(sink *s) {
         prefetch(s->ahead + i % LANES * s->stride + i / LANES * 64);
 }
 
+INLINE void multiply_word(const sink *s, dot_input *in, int word, vu w) {
+    format f = s->f;
+    int chain = HR_MIN(dot_chain(f.top), 4), i = word % 4;
+    vi x = splat_word(record_values(f, in->record) + 4 * (size_t)word);
+    in->part =
+        i % chain ? dot_more(in->part, w, x, goes_signed(f)) : dot_start(w, x, goes_signed(f));
+    if ((i + 1) % chain) return;
+    in->sum = add_chain(f, in->sum, in->part, s->block, word);
+    KEEP(in->sum);
+}
+
 /* The codes of values 16 * unit and the next 15, in any order of units. */
 INLINE void put(sink *s, int unit, quad codes) {
     format f = s->f;
-    int chain = HR_MIN(dot_chain(f.top), 4);
-    vi part = {0};
     UNROLL
     for (int i = 0, word = 4 * unit; i < 4; i++, word++) {
         vu w = goes_signed(f) ? codes.v[i] ^ 0x80808080 : codes.v[i];
-        if (!s->multiplies) {
-            s->block[codes_at(f) + word] = (vi)w;
-            continue;
-        }
-        vi x = splat_word(record_values(f, s->record) + 4 * (size_t)word);
-        part = i % chain ? dot_more(part, w, x, goes_signed(f)) : dot_start(w, x, goes_signed(f));
-        if ((i + 1) % chain) continue;
-        s->sum = add_chain(f, s->sum, part, s->block, word);
-        KEEP(s->sum);
+        if (s->inputs == 0) s->block[codes_at(f) + word] = (vi)w;
+        if (s->inputs >= 1) multiply_word(s, &s->first, word, w);
+        if (s->inputs == 2) multiply_word(s, &s->second, word, w);
     }
-    if (s->multiplies && f.bytes > 32) prefetch_share(s);
+    if (s->inputs && f.bytes > 32) prefetch_share(s);
 }
 
 /* ---- A panel times a few inputs ------------------------------------------------------------ */
@@ -284,9 +293,13 @@ INLINE void multiply_panel(format f, panel_job *job) {
 
 /* ---- Making a type's kernel ---------------------------------------------------------------- */
 
+/* Adds a tile's blocks, times the records from `offset` in each input, to that input's totals. */
+typedef void dot_fn(const tile *first, size_t blocks, const uint8_t *const *inputs, size_t offset,
+                    vf *totals);
+
 typedef struct type_code {
     format f;
-    vf (*dot)(const tile *first, size_t blocks, const uint8_t *record, vf total);
+    dot_fn *dots[DOT_INPUTS]; /* by their number of inputs */
     void (*unpack)(const tile *first, vi *block);
     void (*multiply)(panel_job *job);
 } type_code;
@@ -303,27 +316,44 @@ INLINE void next_block(format f, tile *t) {
     t->factors++;
 }
 
-/* Defines the type_code `name` from an unpacker, unpack(sink *, const tile *), and a format. */
-#define INTEGER_PRODUCT(name, unpack, ...)                                                         \
-    static vf name##_dot(const tile *first, size_t blocks, const uint8_t *record, vf total) {      \
+#define DOT(name, count, unpack, ...)                                                              \
+    static void name##_dot##count(const tile *first, size_t blocks, const uint8_t *const *inputs,  \
+                                  size_t offset, vf *totals) {                                     \
         const format f = {__VA_ARGS__};                                                            \
+        const uint8_t *a = inputs[0] + offset, *b = inputs[(count)-1] + offset;                    \
+        vf total_a = totals[0], total_b = totals[(count)-1];                                       \
         for (tile t = *first; blocks--; next_block(f, &t)) {                                       \
             vi head[MOST_HEAD];                                                                    \
-            sink s = {f, head, true, record, .ahead = t.at + PREFETCH_LEAD, .stride = t.stride};   \
+            sink s = {f,                                                                           \
+                      head,                                                                        \
+                      count,                                                                       \
+                      {.record = a},                                                               \
+                      {.record = b},                                                               \
+                      .ahead = t.at + PREFETCH_LEAD,                                               \
+                      .stride = t.stride};                                                         \
             prefetch_small_blocks(&s, blocks);                                                     \
             unpack(&s, &t);                                                                        \
-            total = add_block(f, total, s.sum, head, record);                                      \
-            record = record_values(f, record) + f.block;                                           \
+            total_a = add_block(f, total_a, s.first.sum, head, a);                                 \
+            if ((count) > 1) total_b = add_block(f, total_b, s.second.sum, head, b);               \
+            a = record_values(f, a) + f.block;                                                     \
+            b = record_values(f, b) + f.block;                                                     \
         }                                                                                          \
-        return total;                                                                              \
-    }                                                                                              \
+        totals[0] = total_a;                                                                       \
+        if ((count) > 1) totals[1] = total_b;                                                      \
+    }
+
+/* Defines the type_code `name` from an unpacker, unpack(sink *, const tile *), and a format. */
+#define INTEGER_PRODUCT(name, unpack, ...)                                                         \
+    DOT(name, 1, unpack, __VA_ARGS__)                                                              \
+    DOT(name, 2, unpack, __VA_ARGS__)                                                              \
     static void name##_unpack(const tile *first, vi *restrict block) {                             \
         tile t = *first;                                                                           \
-        unpack(&(sink){{__VA_ARGS__}, block, .multiplies = false}, &t);                            \
+        unpack(&(sink){{__VA_ARGS__}, block, .inputs = 0}, &t);                                    \
     }                                                                                              \
     static void name##_multiply(panel_job *job) {                                                  \
         multiply_panel((format){__VA_ARGS__}, job);                                                \
     }                                                                                              \
-    static const type_code name = {{__VA_ARGS__}, name##_dot, name##_unpack, name##_multiply};
+    static const type_code name = {                                                                \
+        {__VA_ARGS__}, {name##_dot1, name##_dot2}, name##_unpack, name##_multiply};
 
 #endif
