@@ -63,8 +63,9 @@ package: installable
 test: configure .venv/ready
 	@$(APT) $(PACKAGERS)
 	cmake --build $(BUILD)
-	$(SANITIZERS) ctest --test-dir $(BUILD) --output-on-failure --no-tests=error
-	$(SANITIZERS) $(VENV)/pytest -q --binary=$(BUILD)/headrace $(PYTEST_FLAGS)
+	$(SANITIZERS) ctest --test-dir $(BUILD) -j $$(nproc) --output-on-failure --no-tests=error
+	$(SANITIZERS) $(VENV)/pytest -q -n auto --maxprocesses 4 --dist loadfile \
+	    --binary=$(BUILD)/headrace $(PYTEST_FLAGS)
 
 test-sanitize:
 	$(MAKE) test PRESET=asan
@@ -77,8 +78,8 @@ test-neon: .venv/ready $(SYSROOT)
 	cmake --preset aarch64 --log-level=WARNING >/dev/null
 	cmake --build build-aarch64 --target headrace_cli test_backend_kernels
 	ctest --test-dir build-aarch64 --output-on-failure --no-tests=error -R backend/kernels
-	$(VENV)/pytest -q --binary=build-aarch64/headrace --emulator="qemu-aarch64 -L $(SYSROOT)" \
-	    tests/test_models.py -k neon
+	$(VENV)/pytest -q -n auto --binary=build-aarch64/headrace \
+	    --emulator="qemu-aarch64 -L $(SYSROOT)" tests/test_models.py -k neon
 
 fuzz:
 	@$(APT) $(TOOLS) $(LIBRARIES) clang libclang-rt-dev
