@@ -78,29 +78,35 @@ INLINE void scatter(const comb *c, size_t input, const vf *totals, size_t count)
         *out = totals[i / LANES][i % LANES];
 }
 
-/* Takes up to DOT_INPUTS inputs from `first` on, and returns how many. */
-INLINE size_t dot(const comb *c, size_t row, size_t first, vf totals[DOT_INPUTS]) {
-    size_t count = HR_MIN(c->job->input_count - first, DOT_INPUTS);
-    const uint8_t *inputs[DOT_INPUTS];
-    for (size_t i = 0; i < DOT_INPUTS; i++) {
-        inputs[i] = c->job->inputs[first + HR_MIN(i, count - 1)];
-        totals[i] = (vf){0};
-    }
+INLINE vf dot(const comb *c, size_t row, size_t input) {
+    vf total = {0};
     for (size_t block = 0; block < c->blocks; block += SPAN) {
         factors room[SPAN];
-        size_t blocks = HR_MIN(c->blocks - block, SPAN);
-        tile t = tile_at(c, row, block, blocks, room);
-        c->code->dots[count - 1](&t, blocks, inputs, block * c->record_bytes, totals);
+        size_t count = HR_MIN(c->blocks - block, SPAN);
+        tile t = tile_at(c, row, block, count, room);
+        total = c->code->dot(&t, count, c->job->inputs[input] + block * c->record_bytes, total);
     }
-    return count;
+    return total;
 }
 
 static void by_tile(const comb *c) {
-    for (size_t first = 0; first < c->job->input_count; first += DOT_INPUTS) {
-        vf totals[DOT_INPUTS];
-        for (size_t i = dot(c, c->row, first, totals); i--;)
-            scatter(c, first + i, &totals[i], LANES);
+    for (size_t i = 0; i < c->job->input_count; i++) {
+        vf totals = dot(c, c->row, i);
+        scatter(c, i, &totals, LANES);
     }
+}
+
+static void by_tile_for_pair(const comb *c) {
+    const uint8_t *const *inputs = c->job->inputs;
+    vf totals[2] = {{0}};
+    for (size_t block = 0; block < c->blocks; block += SPAN) {
+        factors room[SPAN];
+        size_t count = HR_MIN(c->blocks - block, SPAN), at = block * c->record_bytes;
+        tile t = tile_at(c, c->row, block, count, room);
+        c->code->dot_pair(&t, count, inputs[0] + at, inputs[1] + at, totals);
+    }
+    scatter(c, 0, &totals[0], LANES);
+    scatter(c, 1, &totals[1], LANES);
 }
 
 static void fill_panel(const comb *c, size_t first_block, panel_job *work, vi *panel) {
@@ -172,11 +178,10 @@ static void last_rows(comb *c) {
     c->spacing = height > 1;
     for (; c->row < end; c->row += height) {
         size_t start = HR_MIN(c->row, rows - height);
-        for (size_t first = 0; first < c->job->input_count; first += DOT_INPUTS) {
-            vf totals[DOT_INPUTS];
-            for (size_t i = dot(c, start, first, totals); i--;)
-                for (size_t row = c->row; row < HR_MIN(end, c->row + height); row++)
-                    *result_at(c->job, first + i, row) = totals[i][row - start];
+        for (size_t i = 0; i < c->job->input_count; i++) {
+            vf totals = dot(c, start, i);
+            for (size_t row = c->row; row < HR_MIN(end, c->row + height); row++)
+                *result_at(c->job, i, row) = totals[row - start];
         }
     }
 }
@@ -191,7 +196,7 @@ void ISA(integer_product)(const hr_kernels *kernels, const hr_product *job) {
               .stride = hr_row_bytes(layout, HR_CODES),
               .factor_stride = hr_row_bytes(layout, HR_SCALES),
               .row = job->first_row};
-    if (job->input_count > DOT_INPUTS) walk(&c, PANEL_ROWS, by_panel);
-    walk(&c, LANES, by_tile);
+    if (job->input_count > 2) walk(&c, PANEL_ROWS, by_panel);
+    walk(&c, LANES, job->input_count == 2 ? by_tile_for_pair : by_tile);
     last_rows(&c);
 }

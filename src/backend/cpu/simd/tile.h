@@ -99,8 +99,6 @@ INLINE vf add_block(format f, vf total, vi sum, const vi *block, const uint8_t *
 
 /* ---- What an unpacker calls. A group's scale comes before its codes. ----------------------- */
 
-enum { DOT_INPUTS = 2 }; /* most that a sink multiplies; four overflow AVX2's registers */
-
 typedef struct dot_input {
     const uint8_t *record;
     vi sum, part;
@@ -109,7 +107,7 @@ typedef struct dot_input {
 typedef struct sink {
     format f;
     vi *block;
-    int inputs;              /* with none, it stores */
+    int inputs;              /* 0 stores the codes. More than 2 would overflow AVX2's registers. */
     dot_input first, second; /* not an array, which the compiler would keep in memory */
     const uint8_t *ahead;    /* what the first lane prefetches while the sink multiplies */
     size_t stride;
@@ -293,13 +291,11 @@ INLINE void multiply_panel(format f, panel_job *job) {
 
 /* ---- Making a type's kernel ---------------------------------------------------------------- */
 
-/* Adds a tile's blocks, times the records from `offset` in each input, to that input's totals. */
-typedef void dot_fn(const tile *first, size_t blocks, const uint8_t *const *inputs, size_t offset,
-                    vf *totals);
-
 typedef struct type_code {
     format f;
-    dot_fn *dots[DOT_INPUTS]; /* by their number of inputs */
+    vf (*dot)(const tile *first, size_t blocks, const uint8_t *record, vf total);
+    void (*dot_pair)(const tile *first, size_t blocks, const uint8_t *a, const uint8_t *b,
+                     vf totals[2]);
     void (*unpack)(const tile *first, vi *block);
     void (*multiply)(panel_job *job);
 } type_code;
@@ -316,36 +312,39 @@ INLINE void next_block(format f, tile *t) {
     t->factors++;
 }
 
-#define DOT(name, count, unpack, ...)                                                              \
-    static void name##_dot##count(const tile *first, size_t blocks, const uint8_t *const *inputs,  \
-                                  size_t offset, vf *totals) {                                     \
-        const format f = {__VA_ARGS__};                                                            \
-        const uint8_t *a = inputs[0] + offset, *b = inputs[(count)-1] + offset;                    \
-        vf total_a = totals[0], total_b = totals[(count)-1];                                       \
-        for (tile t = *first; blocks--; next_block(f, &t)) {                                       \
-            vi head[MOST_HEAD];                                                                    \
-            sink s = {f,                                                                           \
-                      head,                                                                        \
-                      count,                                                                       \
-                      {.record = a},                                                               \
-                      {.record = b},                                                               \
-                      .ahead = t.at + PREFETCH_LEAD,                                               \
-                      .stride = t.stride};                                                         \
-            prefetch_small_blocks(&s, blocks);                                                     \
-            unpack(&s, &t);                                                                        \
-            total_a = add_block(f, total_a, s.first.sum, head, a);                                 \
-            if ((count) > 1) total_b = add_block(f, total_b, s.second.sum, head, b);               \
-            a = record_values(f, a) + f.block;                                                     \
-            b = record_values(f, b) + f.block;                                                     \
-        }                                                                                          \
-        totals[0] = total_a;                                                                       \
-        if ((count) > 1) totals[1] = total_b;                                                      \
-    }
+INLINE sink dot_sink(format f, vi *head, const tile *t, size_t block, int inputs, const uint8_t *a,
+                     const uint8_t *b) {
+    sink s = {f, head, inputs, {.record = a}, {.record = b}, t->at + PREFETCH_LEAD, t->stride, 0};
+    prefetch_small_blocks(&s, block);
+    return s;
+}
 
 /* Defines the type_code `name` from an unpacker, unpack(sink *, const tile *), and a format. */
 #define INTEGER_PRODUCT(name, unpack, ...)                                                         \
-    DOT(name, 1, unpack, __VA_ARGS__)                                                              \
-    DOT(name, 2, unpack, __VA_ARGS__)                                                              \
+    static vf name##_dot(const tile *first, size_t blocks, const uint8_t *record, vf total) {      \
+        const format f = {__VA_ARGS__};                                                            \
+        for (tile t = *first; blocks--; next_block(f, &t)) {                                       \
+            vi head[MOST_HEAD];                                                                    \
+            sink s = dot_sink(f, head, &t, blocks, 1, record, NULL);                               \
+            unpack(&s, &t);                                                                        \
+            total = add_block(f, total, s.first.sum, head, record);                                \
+            record = record_values(f, record) + f.block;                                           \
+        }                                                                                          \
+        return total;                                                                              \
+    }                                                                                              \
+    static void name##_dot_pair(const tile *first, size_t blocks, const uint8_t *a,                \
+                                const uint8_t *b, vf totals[2]) {                                  \
+        const format f = {__VA_ARGS__};                                                            \
+        for (tile t = *first; blocks--; next_block(f, &t)) {                                       \
+            vi head[MOST_HEAD];                                                                    \
+            sink s = dot_sink(f, head, &t, blocks, 2, a, b);                                       \
+            unpack(&s, &t);                                                                        \
+            totals[0] = add_block(f, totals[0], s.first.sum, head, a);                             \
+            totals[1] = add_block(f, totals[1], s.second.sum, head, b);                            \
+            a = record_values(f, a) + f.block;                                                     \
+            b = record_values(f, b) + f.block;                                                     \
+        }                                                                                          \
+    }                                                                                              \
     static void name##_unpack(const tile *first, vi *restrict block) {                             \
         tile t = *first;                                                                           \
         unpack(&(sink){{__VA_ARGS__}, block, .inputs = 0}, &t);                                    \
@@ -354,6 +353,6 @@ INLINE void next_block(format f, tile *t) {
         multiply_panel((format){__VA_ARGS__}, job);                                                \
     }                                                                                              \
     static const type_code name = {                                                                \
-        {__VA_ARGS__}, {name##_dot1, name##_dot2}, name##_unpack, name##_multiply};
+        {__VA_ARGS__}, name##_dot, name##_dot_pair, name##_unpack, name##_multiply};
 
 #endif
