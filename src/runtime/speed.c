@@ -1,5 +1,6 @@
 /* How fast a model will decode, from a short measurement of this machine. No weight is read. */
 #include <math.h>
+#include <stdlib.h>
 #include <unistd.h>
 
 #include "base/pages.h"
@@ -12,10 +13,16 @@
 
 #define SLIGHT 0.02 /* a type with less of a token's bytes is not worth timing */
 
-/* Reads of an expert's size, scattered over the largest file, as many at once as a layer misses. */
+static int ascending(const void *left, const void *right) {
+    double a = *(const double *)left, b = *(const double *)right;
+    return (a > b) - (a < b);
+}
+
+/* Reads of an expert's size, scattered over the largest file, as many at once as a layer misses.
+ * The median round counts, for one stall can outlast all the others. */
 static bool measure_disk(hr_model *model, uint8_t *memory, size_t bytes, double *rate,
                          hr_error *err) {
-    enum { READ_BYTES = 640 << 10, DEPTH = 8, ROUNDS = 64 };
+    enum { READ_BYTES = 640 << 10, DEPTH = 8, ROUNDS = 64, LEAST_ROUNDS = 9 };
     uint32_t file = 0;
     uint64_t size = 0;
     for (uint32_t i = 0; i < hr_source_file_count(model->source); i++) {
@@ -24,9 +31,10 @@ static bool measure_disk(hr_model *model, uint8_t *memory, size_t bytes, double 
         if (file_bytes > size) file = i;
         size = HR_MAX(size, file_bytes);
     }
-    size_t each = HR_MIN(HR_MIN(size, READ_BYTES), bytes / DEPTH / HR_SECTOR * HR_SECTOR), done = 0;
-    double start = hr_now();
-    for (size_t round = 0; round < ROUNDS && hr_now() - start < 0.25; round++) {
+    size_t each = HR_MIN(HR_MIN(size, READ_BYTES), bytes / DEPTH / HR_SECTOR * HR_SECTOR),
+           round = 0;
+    double start = hr_now(), seconds[ROUNDS];
+    for (; round < LEAST_ROUNDS || (round < ROUNDS && hr_now() - start < 0.25); round++) {
         hr_read reads[DEPTH];
         for (size_t i = 0; i < DEPTH; i++) {
             uint64_t offset = (size - each) / DEPTH / ROUNDS * (i * ROUNDS + round);
@@ -35,10 +43,12 @@ static bool measure_disk(hr_model *model, uint8_t *memory, size_t bytes, double 
                                  .bytes = each,
                                  .buffer = memory + i * hr_round_up(each, HR_SECTOR)};
         }
+        double before = hr_now();
         if (!hr_reader_read_all(model->store.reader, reads, DEPTH, err)) return false;
-        done += DEPTH * each;
+        seconds[round] = hr_now() - before;
     }
-    *rate = (double)done / (hr_now() - start);
+    qsort(seconds, round, sizeof *seconds, ascending);
+    *rate = (double)(DEPTH * each) / seconds[round / 2];
     return true;
 }
 
