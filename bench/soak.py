@@ -32,7 +32,7 @@ CONTEXT = 2048
 PATIENCE = 2  # the server's --timeout
 HANG_SECONDS = 300
 MIB = 1 << 20
-DRIFT = 2 * MIB  # a heap that grows by more is not flat
+DRIFT = 2 * MIB  # memory that grows by more is not flat
 WORDS = ["mill", "wheel", "river", "sluice", "grain", "stone", "weir", "flour", "turns", "the"]
 FORM = {"type": "array", "items": {"type": "integer"}, "minItems": 3}
 
@@ -248,6 +248,7 @@ def main() -> None:
         "a wrong answer": any(outcome.startswith("WRONG") for outcome in counts),
         "the model did not stream": state["memory"]["resident"],
         "memory went over the budget": peak > budget,
+        "resident memory grew": resident[-1] > max(resident[1:3]) + DRIFT,
         "the heap grew": heap[-1] > max(heap[1:3]) + DRIFT,
         "descriptors were left open": left_open > 0,
         "requests were left running": any(state["requests"].values()),
