@@ -47,7 +47,7 @@ def test_a_reply_is_the_same_token_for_token(reply, sampling):
 
 
 def test_lookup_follows_a_reply_that_repeats(reply):
-    report = reply(MODELS / "granitemoe" / "hf", "--temp", 0)
+    report = reply(MODELS / "granitemoe" / "hf", "--temp", 0, "--draft", "lookup")
     assert report["accepted"] > 60
     assert report["decode_tokens"] == 119
 

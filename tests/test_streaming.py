@@ -66,8 +66,9 @@ def streamed(headrace, make_model):
 def test_look_ahead_and_eviction_change_no_bit(evaluate, streamed):
     exact, off = evaluate(*streamed, "--look-ahead", "off")
     assert off["decode_expert_misses"] > 0 == off["decode_expert_guesses"]
-    for options in ("--look-ahead", "on"), ("--look-ahead", "auto"), ("--evict", "lru"):
-        logits, found = evaluate(*streamed, *options)
+    assert evaluate(*streamed, "--look-ahead", "auto")[0] == exact  # its guesses follow the clock
+    for policy in "learn", "lru":
+        logits, found = evaluate(*streamed, "--look-ahead", "on", "--evict", policy)
         assert logits == exact
         assert found["decode_good_guesses"] > found["decode_expert_guesses"] / 3
 
