@@ -99,6 +99,15 @@ hr_size_text hr_size(uint64_t bytes) {
     return size;
 }
 
+static int ascending(const void *left, const void *right) {
+    double a = *(const double *)left, b = *(const double *)right;
+    return (a > b) - (a < b);
+}
+
+void hr_sort_doubles(double *values, size_t count) {
+    if (count) qsort(values, count, sizeof *values, ascending);
+}
+
 double hr_now(void) {
     struct timespec now;
     clock_gettime(CLOCK_MONOTONIC, &now);

@@ -36,6 +36,9 @@ typedef struct hr_size_text {
 } hr_size_text;
 hr_size_text hr_size(uint64_t bytes);
 
+/* Ascending. `values` may be NULL if there are none. */
+void hr_sort_doubles(double *values, size_t count);
+
 /* Seconds on a monotonic clock. */
 double hr_now(void);
 

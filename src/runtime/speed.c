@@ -1,22 +1,16 @@
 /* How fast a model will decode, from a short measurement of this machine. No weight is read. */
 #include <math.h>
-#include <stdlib.h>
 #include <unistd.h>
 
 #include "base/pages.h"
 #include "runtime/model.h"
 
-/* Fitted to the runs in docs/performance.md. */
+/* Rough values; docs/performance.md shows how near they come. */
 #define PRODUCTS_SHARE 0.85 /* of a token's time, when nothing streams */
 #define MISS_EXPONENT 3.0   /* a cache that lacks a share s of the experts misses s^3 of the time */
 #define EXPOSED 0.7         /* of reading or computing, whichever is shorter; the rest overlaps */
 
 #define SLIGHT 0.02 /* a type with less of a token's bytes is not worth timing */
-
-static int ascending(const void *left, const void *right) {
-    double a = *(const double *)left, b = *(const double *)right;
-    return (a > b) - (a < b);
-}
 
 /* Reads of an expert's size, scattered over the largest file, as many at once as a layer misses.
  * The median round counts, for one stall can outlast all the others. */
@@ -47,7 +41,7 @@ static bool measure_disk(hr_model *model, uint8_t *memory, size_t bytes, double 
         if (!hr_reader_read_all(model->store.reader, reads, DEPTH, err)) return false;
         seconds[round] = hr_now() - before;
     }
-    qsort(seconds, round, sizeof *seconds, ascending);
+    hr_sort_doubles(seconds, round);
     *rate = (double)(DEPTH * each) / seconds[round / 2];
     return true;
 }

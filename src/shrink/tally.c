@@ -90,11 +90,6 @@ bool hr_tally_add(hr_tally *tally, const float *logits, const float *reference, 
     return true;
 }
 
-static int ascending(const void *left, const void *right) {
-    double a = *(const double *)left, b = *(const double *)right;
-    return (a > b) - (a < b);
-}
-
 static double quantile(const hr_tally *tally, double share) {
     if (!tally->compared) return NAN;
     double place = share * (double)(tally->compared - 1), part = place - floor(place);
@@ -103,7 +98,7 @@ static double quantile(const hr_tally *tally, double share) {
 }
 
 void hr_tally_get(hr_tally *tally, hr_scores *scores) {
-    if (tally->compared) qsort(tally->divergences, tally->compared, sizeof(double), ascending);
+    hr_sort_doubles(tally->divergences, tally->compared);
     double ours = exp(mean(tally->surprise)), theirs = exp(mean(tally->reference_surprise));
     hr_scores all = {
         .size = sizeof all,
