@@ -5,13 +5,12 @@ an MTP head can. --prompt replaces both with a raw text to continue. Other flags
 """
 
 import argparse
-import json
 import statistics
 import sys
 from pathlib import Path
 from typing import Any
 
-from programs import HERE, add_headrace_options, run
+from programs import HERE, add_headrace_options, headrace
 
 EDIT = "Rename `command` to `argv` in this code. Reply with the whole code.\n\n```python\n{}```"
 PROSE = "Explain how a water mill works, and how it changed village life."
@@ -36,9 +35,9 @@ def main() -> None:
 
     def reply(task: list[str], mode: str) -> Any:
         name, _, most = mode.partition(":")
-        words = ["--draft", name, *(["--draft-max", most] if most else []), "--isa", args.isa]
-        words += ["-n", args.gen, "--temp", 0, "--seed", 1, "--json", *more]
-        return json.loads(run(args.headrace, "run", args.model, *task, *words).stdout)
+        words: list[object] = ["--draft", name, *(["--draft-max", most] if most else [])]
+        words += ["-n", args.gen, "--temp", 0, "--seed", 1, *more]
+        return headrace(args, "run", *task, *words)
 
     print(
         "| Task | Drafts | Drafted | Right | Tokens a second | Ratio |\n|---|---|---|---|---|---|"

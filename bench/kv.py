@@ -5,17 +5,10 @@ speed    Decode after --tokens of random ids.
 """
 
 import argparse
-import json
 import tempfile
 from pathlib import Path
-from typing import Any
 
-from programs import add_headrace_options, run
-
-
-def headrace(args: argparse.Namespace, command: str, kv: str, *words: object) -> Any:
-    common = "--kv", kv, "--isa", args.isa, "--json"
-    return json.loads(run(args.headrace, command, args.model, *words, *common).stdout)
+from programs import add_headrace_options, headrace
 
 
 def quality(args: argparse.Namespace) -> None:
@@ -23,9 +16,9 @@ def quality(args: argparse.Namespace) -> None:
     print("|---|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as scratch:
         text, exact = ("-f", args.text, "-n", args.tokens), Path(scratch, "exact.npy")
-        headrace(args, "eval", "f32", *text, "--logits-out", exact)
+        headrace(args, "eval", "--kv", "f32", *text, "--logits-out", exact)
         for kv in args.types:
-            r = headrace(args, "eval", kv, *text, "--logits-ref", exact)
+            r = headrace(args, "eval", "--kv", kv, *text, "--logits-ref", exact)
             figures = (
                 f"{r['kl_mean']:.2g} | {r['kl_median']:.2g} | {r['top1']:.1%} | {r['ppl']:.3f}"
             )
@@ -36,7 +29,7 @@ def speed(args: argparse.Namespace) -> None:
     print("| Type | Tokens a second | Attention, ms a token |\n|---|---|---|")
     for kv in args.types:
         work = "--depth", args.tokens, "--prompt", 0, "--gen", 32, "--reps", 7
-        r = headrace(args, "bench", kv, *work)
+        r = headrace(args, "bench", "--kv", kv, *work)
         attention = r["decode_phase_ms"]["attention"]
         print(f"| {kv} | {r['decode_tok_s']:.1f} | {attention:.2f} |", flush=True)
 

@@ -2,6 +2,7 @@
 
 import argparse
 import http.client
+import json
 import shlex
 import socket
 import subprocess
@@ -11,7 +12,7 @@ import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 HERE = Path(__file__).resolve().parent
 
@@ -35,6 +36,12 @@ def run(*words: object) -> subprocess.CompletedProcess[str]:
     if done.returncode:
         sys.exit(f"{done.stderr[-2000:]}\nstatus {done.returncode} from {shlex.join(command):.300}")
     return done
+
+
+def headrace(args: argparse.Namespace, command: str, *words: object) -> Any:
+    """The report of a command on args.model."""
+    common = "--isa", args.isa, "--json"
+    return json.loads(run(args.headrace, command, args.model, *words, *common).stdout)
 
 
 class Server(NamedTuple):

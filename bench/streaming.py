@@ -6,20 +6,14 @@ prefill     A prompt inside --mem, against the same prompt with the whole model 
 """
 
 import argparse
-import json
 import math
 import tempfile
 from pathlib import Path
 from typing import Any
 
-from programs import add_headrace_options, run
+from programs import add_headrace_options, headrace
 
 Settings = dict[str, tuple[object, ...]]
-
-
-def headrace(args: argparse.Namespace, command: str, *words: object) -> Any:
-    common = "--isa", args.isa, "--json"
-    return json.loads(run(args.headrace, command, args.model, *words, *common).stdout)
 
 
 def take_turns(args: argparse.Namespace, stage: str, settings: Settings, *work: Any) -> Any:
