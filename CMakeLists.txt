@@ -15,13 +15,14 @@ endif()
 set(CMAKE_C_FLAGS_RELEASE "-O2") # assertions stay on: none is in an inner loop
 
 # Exactness needs every fused multiply-add to be written out, not left to the compiler.
-add_compile_options(-Wall -Wextra -Wshadow -Wvla -ffp-contract=off -fno-math-errno
-                    $<$<BOOL:${HEADRACE_WERROR}>:-Werror>)
+add_compile_options("$<$<COMPILE_LANGUAGE:C>:-Wall;-Wextra;-Wshadow;-Wvla;-ffp-contract=off;-fno-math-errno>"
+                    $<$<AND:$<COMPILE_LANGUAGE:C,CXX>,$<BOOL:${HEADRACE_WERROR}>>:-Werror>)
 add_compile_definitions(_GNU_SOURCE _FILE_OFFSET_BITS=64)
 
 find_package(PkgConfig REQUIRED)
 find_package(Threads REQUIRED)
 include(cmake/rooms.cmake)
+include(cmake/cuda.cmake)
 
 foreach(room base quant io format text media store backend model runtime shrink)
   if(EXISTS ${PROJECT_SOURCE_DIR}/src/${room}/CMakeLists.txt)

@@ -12,9 +12,11 @@ set_target_properties(libheadrace PROPERTIES
 
 # The static library is one object, since only then can its hidden symbols be made local.
 list(TRANSFORM rooms REPLACE ".+" "$<TARGET_FILE:\\0>" OUTPUT_VARIABLE archives)
+get_property(cuda_runtime GLOBAL PROPERTY HR_CUDA_RUNTIME)
 add_custom_command(OUTPUT libheadrace.a DEPENDS ${rooms} VERBATIM
-  COMMAND ${CMAKE_LINKER} -r --whole-archive ${archives} -o headrace.o
-  COMMAND ${CMAKE_OBJCOPY} --localize-hidden headrace.o
+  COMMAND ${CMAKE_LINKER} -r --force-group-allocation --whole-archive ${archives}
+          --no-whole-archive ${cuda_runtime} -o headrace.o
+  COMMAND ${CMAKE_OBJCOPY} --localize-hidden --wildcard --keep-global-symbol=hr_* headrace.o
   COMMAND ${CMAKE_AR} rcsD libheadrace.a headrace.o)
 
 # What its users must link is whatever the rooms do.

@@ -48,6 +48,7 @@ typedef enum hr_status {
     HR_ERROR_TEMPLATE,    /* the chat template failed, or refused the conversation */
     HR_ERROR_NUMERIC,     /* the model produced NaN or infinity */
     HR_ERROR_CANCELLED,   /* the caller's callback returned false */
+    HR_ERROR_DEVICE,      /* no graphics card can be used, or it has failed */
 } hr_status;
 
 typedef struct hr_error {
@@ -77,7 +78,7 @@ typedef struct hr_model_options {
     uint32_t sessions;  /* sessions that the plan leaves a full context for; default 1 */
     uint32_t threads;   /* default: the physical cores that this process may use */
     uint32_t batch;     /* most prompt tokens in one pass; default: from the plan */
-    const char *device; /* "auto" or "cpu" */
+    const char *device; /* "cpu", "cuda", or "auto": a card if one can be used and would help */
     const char *isa;    /* newest instruction set to use: "auto", "scalar", "avx2", ... */
     const char *kv;     /* "f16" or "f32"; lossy: "q8", "tq4", "tq3", "tq2"; or "KEYS,VALUES" */
     const char *reader; /* "auto", "uring" or "pread" */
@@ -102,6 +103,9 @@ typedef struct hr_model_options {
         *quantize; /* a type or a mix, such as "Q4_K_M", that float matrices get as they load */
     const char *mmproj; /* a GGUF file of towers, or "off"; default: its own, or one beside it */
     uint64_t media_reserved; /* as `reserved`, but only for a model that sees or hears */
+    uint64_t vram;      /* cap on the process's memory on the card; default: what is available */
+    const char *misses; /* experts that the card lacks: "cpu", "copy", or "auto": by their rates */
+    bool no_graphs;     /* launch and await each kernel by itself: slow, but phases are timed */
 } hr_model_options;
 
 /* Reads the headers and the tokenizer of a GGUF file (any shard) or a Hugging Face or MLX folder,
@@ -147,6 +151,16 @@ typedef struct hr_model_info {
 
     bool sees, hears;     /* it has a tower for pictures, or for sound */
     uint64_t tower_bytes; /* their weights, which are read when they are first needed */
+
+    /* With a card, sessions and batches take its memory, and dense_bytes counts both places. */
+    const char *card;        /* its name; NULL on the CPU */
+    const char *device_note; /* why "auto" could not use one that would have helped, or NULL */
+    uint64_t vram_budget;
+    uint64_t least_vram;  /* for the dense weights that are on it now */
+    uint64_t vram_process_bytes; /* the driver's */
+    uint64_t vram_dense_bytes, ram_dense_bytes;
+    uint64_t vram_cache_bytes; /* experts, while nothing is borrowed */
+    bool automatic_vram;
 } hr_model_info;
 
 HR_API void hr_model_get_info(const hr_model *model, hr_model_info *info);
@@ -157,9 +171,10 @@ HR_API const char *hr_model_weight_type(const hr_model *model, size_t index, uin
 typedef struct hr_speed {
     size_t size;
     double ram, disk; /* bytes a second */
-    double limit;     /* tokens a second, were every weight in RAM and arithmetic free */
+    double limit;     /* tokens a second, were every weight in RAM, or VRAM, and arithmetic free */
     double expected;  /* tokens a second of decode without drafts, early in a conversation */
     double hit_rate;  /* the share of experts that this supposes to be found in memory */
+    double vram, bus; /* bytes a second on the card, and to it; 0 on the CPU */
 } hr_speed;
 
 /* Times RAM, the disk and the kernels of the model's types, for a moment and inside the budget. */
@@ -176,6 +191,8 @@ typedef struct hr_stats {
     uint64_t expert_guesses;    /* experts that look-ahead read */
     uint64_t good_guesses;      /* those that were then needed; they count as misses too */
     uint64_t media_encoded;     /* pictures, and windows of sound, that went through a tower */
+    uint64_t vram_hits;         /* among expert_hits; the others were in RAM */
+    uint64_t peak_vram_bytes;   /* by the driver's count of free memory */
 } hr_stats;
 
 HR_API void hr_model_get_stats(const hr_model *model, hr_stats *stats);

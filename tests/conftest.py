@@ -28,6 +28,12 @@ def pytest_addoption(parser):
     parser.addoption("--emulator", default="", help="runs a cross build, e.g. qemu-aarch64")
 
 
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "card" in item.fixturenames:
+            item.add_marker("gpu")
+
+
 @pytest.fixture(autouse=True)
 def state_home(monkeypatch, tmp_path):
     """What a test types must stay out of the user's own history."""
@@ -85,6 +91,18 @@ def isa(request, pytestconfig, binary):
     if not ISA_FLAGS[request.param] <= flags:
         pytest.skip(f"this processor lacks {request.param}")
     return request.param
+
+
+@pytest.fixture(scope="session")
+def emulated(binary):
+    return binary.parent.name == "build-emulated"
+
+
+@pytest.fixture(scope="session")
+def card(emulated):
+    """Likewise for a graphics card."""
+    if not emulated and not Path("/dev/nvidiactl").exists():
+        pytest.skip("this machine has no NVIDIA card")
 
 
 @pytest.fixture(scope="session")

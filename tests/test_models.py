@@ -99,6 +99,27 @@ def test_logits_match_the_reference(divergence, isa, file, kv, bound, path):
     assert average(kl) < limit
 
 
+@pytest.mark.parametrize("path", ["prefill", "both"])
+@pytest.mark.parametrize("file", FLOAT_FILES)
+def test_a_card_stays_near_the_reference(divergence, card, file, path):
+    """Its tensor cores take halves."""
+    model = MODELS / file
+    kl, report = divergence(model, model.parent, "--device", "cuda", *PATHS[path])
+    assert report["device"] == "cuda"
+    assert np.median(kl) < 1e-4
+
+
+@pytest.mark.parametrize("path", ["prefill", "both"])
+@pytest.mark.parametrize("file", QUANTISED_FILES)
+def test_a_card_is_as_near_as_the_cpu(divergence, card, file, path):
+    model = MODELS / file
+    on_card, on_cpu = (
+        np.median(divergence(model, model.parent, "--device", device, *PATHS[path])[0])
+        for device in ("cuda", "cpu")
+    )
+    assert on_card <= 1.2 * on_cpu
+
+
 def read_bf16_folder(folder):
     return {
         name: (np.frombuffer(entry["data"], np.uint16).astype(np.uint32) << 16)

@@ -76,6 +76,12 @@ def test_logits_match_transformers(evaluate, case, model):
     assert evaluate(reference.parent / model, reference, "--kv", "f32")[1] < BOUND
 
 
+@pytest.mark.parametrize("case", ["small/both", "small/long", "routed/both"])
+def test_a_card_stays_near_transformers(evaluate, card, case):
+    reference = TOWERS / f"{case}.npz"
+    assert evaluate(reference.parent / "hf", reference, "--device", "cuda")[1] < 1e-4
+
+
 def test_an_mlx_folder_with_unusual_settings_on_each_isa(evaluate, isa):
     options = "--kv", "f32", "--isa", isa, "--image-tokens", 70
     assert evaluate(ODD / "mlx", ODD / "both.npz", *options)[1] < BOUND

@@ -49,6 +49,13 @@ uint64_t hr_cli_media_room(const hr_settings *settings) {
     return share < least ? least : share > most ? most : share;
 }
 
+void hr_cli_note_device(const hr_model_info *info) {
+    if (info->device_note) hr_terminal_note("%s; using the CPU", info->device_note);
+    if (info->card)
+        hr_terminal_note("using the %s, with up to %s of its memory", info->card,
+                         hr_cli_size((double)info->vram_budget).text);
+}
+
 bool hr_engine_open(hr_engine *engine, const char *name, const hr_settings *settings,
                     hr_error *err) {
     *engine = (hr_engine){.info = HR_INIT(hr_model_info)};
@@ -60,6 +67,7 @@ bool hr_engine_open(hr_engine *engine, const char *name, const hr_settings *sett
     free(path);
     if (!engine->model) return false;
     hr_model_get_info(engine->model, &engine->info);
+    hr_cli_note_device(&engine->info);
     return true;
 }
 
@@ -80,9 +88,10 @@ bool hr_engine_admit_text(const hr_engine *engine, const char *text, hr_error *e
 static bool check_context(const hr_model_info *info, const char *what, uint64_t tokens,
                           hr_error *err) {
     if (tokens <= info->context) return true;
+    const char *more = info->card ? ", or raise --ctx or --vram" : ", or raise --ctx or --mem";
     return fail(err, "%s has %" PRIu64 " tokens, but the context holds %" PRIu32 "; shorten it%s",
                 what, tokens, info->context,
-                tokens <= info->trained_context ? ", or raise --ctx or --mem" : "");
+                tokens <= info->trained_context ? more : "");
 }
 
 bool hr_engine_load(hr_engine *engine, const char *what, uint64_t tokens, hr_error *err) {
@@ -99,6 +108,7 @@ static void add_counters(const hr_engine *engine, hr_work *work, int sign) {
     hr_model_get_stats(engine->model, &stats);
     work->disk_bytes += (uint64_t)sign * stats.disk_bytes;
     work->expert_hits += (uint64_t)sign * stats.expert_hits;
+    work->vram_hits += (uint64_t)sign * stats.vram_hits;
     work->expert_misses += (uint64_t)sign * stats.expert_misses;
     work->expert_guesses += (uint64_t)sign * stats.expert_guesses;
     work->good_guesses += (uint64_t)sign * stats.good_guesses;

@@ -8,7 +8,7 @@ enum { MAX_PHASES = 32 };
 
 /* What one kind of pass has cost so far. */
 typedef struct hr_work {
-    uint64_t tokens, disk_bytes, expert_hits, expert_misses, expert_guesses, good_guesses;
+    uint64_t tokens, disk_bytes, expert_hits, vram_hits, expert_misses, expert_guesses, good_guesses;
     double seconds, phases[MAX_PHASES];
 } hr_work;
 
@@ -31,6 +31,7 @@ uint64_t hr_cli_media_room(const hr_settings *settings);
 /* `name` is a path or hf:ORG/REPO[:FILE]. The engine must not move; close it even on failure. */
 bool hr_engine_open(hr_engine *engine, const char *name, const hr_settings *settings,
                     hr_error *err);
+void hr_cli_note_device(const hr_model_info *info);
 void hr_engine_close(hr_engine *engine);
 
 /* Refuses a text whose tokenizing could pass the budget. Call it before the weights load. */

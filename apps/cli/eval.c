@@ -80,6 +80,8 @@ static bool open_engine(evaluation *e, const char *name, bool reference, hr_erro
     hr_model_options *o = &settings.options;
     o->draft = "off";
     o->draft_model = NULL;
+    bool any_device = !o->device || strcasecmp(o->device, "auto") == 0;
+    if (settings.eval.dump && any_device) o->device = "cpu"; /* a card cannot be watched */
     if (!e->media.count) o->media_reserved = hr_attachments_need(&settings);
     if (reference) {
         o->mmproj = NULL;

@@ -37,26 +37,44 @@ static void print_types(const hr_model *model) {
         printf("  %-15s %s\n", name, size(bytes).text);
 }
 
+static void print_experts(const hr_model_info *info, uint64_t bytes) {
+    if (info->experts)
+        printf("  expert cache    %s, for %.0f%% of the %s of experts\n", size(bytes).text,
+               floor(100 * fmin(1, (double)bytes / (double)info->expert_bytes)),
+               size(info->expert_bytes).text);
+}
+
+static void print_sessions(const hr_model_info *info) {
+    printf("  session state   %s\n", size(info->state_bytes).text);
+    printf("  keys and values %s a token (%s), for up to %" PRIu32 " tokens\n",
+           size(info->kv_bytes_per_token).text, info->kv, info->context);
+    printf("  prompt batch    %s for %" PRIu32 " tokens\n", size(info->batch_bytes).text,
+           info->batch);
+}
+
+static void print_card(const hr_model_info *info) {
+    printf("\nOn the %s\n", info->card);
+    printf("  budget          %s (%s); these weights need --vram %.0fM\n",
+           size(info->vram_budget).text, info->automatic_vram ? "what is available" : "--vram",
+           ceil((double)info->least_vram / (1 << 20)));
+    printf("  dense weights   %s\n", size(info->vram_dense_bytes).text);
+    print_experts(info, info->vram_cache_bytes);
+    printf("  driver          %s\n", size(info->vram_process_bytes).text);
+    print_sessions(info);
+}
+
 static void print_plan(const hr_model_info *info) {
     printf("\nMemory plan: %s\n",
            info->resident ? "every weight fits" : "weights stream from disk");
     printf("  budget          %s (%s); the least that works is --mem %.0fM\n",
            size(info->budget).text, info->automatic_budget ? "what is available" : "--mem",
            ceil((double)info->least_budget / (1 << 20)));
-    printf("  dense weights   %s\n", size(info->dense_bytes).text);
-    if (info->experts)
-        printf("  expert cache    %s, for %.0f%% of the %s of experts\n",
-               size(info->cache_bytes).text,
-               floor(100 * fmin(1, (double)info->cache_bytes / (double)info->expert_bytes)),
-               size(info->expert_bytes).text);
+    printf("  dense weights   %s\n", size(info->ram_dense_bytes).text);
+    print_experts(info, info->cache_bytes);
     if (info->table_bytes)
         printf("  embeddings      %s, left on disk\n", size(info->table_bytes).text);
     printf("  process         %s\n", size(info->process_bytes).text);
-    printf("  session state   %s\n", size(info->state_bytes).text);
-    printf("  keys and values %s a token (%s), for up to %" PRIu32 " tokens\n",
-           size(info->kv_bytes_per_token).text, info->kv, info->context);
-    printf("  prompt batch    %s for %" PRIu32 " tokens\n", size(info->batch_bytes).text,
-           info->batch);
+    (info->card ? print_card : print_sessions)(info);
 }
 
 static void print_speed(const hr_model_info *info, const hr_speed *speed) {
@@ -65,9 +83,13 @@ static void print_speed(const hr_model_info *info, const hr_speed *speed) {
            info->threads);
     printf("  measured now    RAM %s/s, disk %s/s (%s)\n", hr_cli_size(speed->ram).text,
            hr_cli_size(speed->disk).text, info->reader);
+    if (info->card)
+        printf("                  VRAM %s/s, the bus %s/s\n", hr_cli_size(speed->vram).text,
+               hr_cli_size(speed->bus).text);
     printf("  a token reads   %s", size(info->token_bytes).text);
     if (info->experts) printf(", of which experts are %s", size(info->token_expert_bytes).text);
-    printf("\n  upper limit     %.1f tok/s, from the speed of RAM\n", speed->limit);
+    printf("\n  upper limit     %.1f tok/s, from the speed of %s\n", speed->limit,
+           info->card ? "VRAM" : "RAM");
     printf("  expected        %.1f tok/s", speed->expected);
     if (speed->hit_rate < 1) printf(", if %.0f%% of experts hit", floor(100 * speed->hit_rate));
     putchar('\n');
@@ -83,11 +105,15 @@ static void describe_info(json_t *report, const hr_model_info *info) {
     NUMBER(dense_bytes), NUMBER(expert_bytes), NUMBER(table_bytes), NUMBER(token_bytes);
     NUMBER(token_expert_bytes), NUMBER(kv_bytes_per_token), NUMBER(state_bytes);
     NUMBER(batch_bytes), NUMBER(process_bytes), NUMBER(cache_bytes);
+    TEXT(card), TEXT(device_note), NUMBER(vram_process_bytes), NUMBER(vram_dense_bytes);
+    NUMBER(ram_dense_bytes), NUMBER(vram_cache_bytes);
     NUMBER(context), NUMBER(batch), NUMBER(threads);
 #undef TEXT
 #undef NUMBER
     hr_report_count(report, "budget_bytes", info->budget);
     hr_report_count(report, "least_budget_bytes", info->least_budget);
+    hr_report_count(report, "vram_budget_bytes", info->vram_budget);
+    hr_report_count(report, "least_vram_bytes", info->least_vram);
     hr_report_set(report, "automatic_budget", json_boolean(info->automatic_budget));
     hr_report_set(report, "resident", json_boolean(info->resident));
 }
@@ -101,6 +127,8 @@ static bool print_json(const hr_engine *engine, const hr_speed *speed, hr_error 
         hr_report_count(types, name, bytes);
     hr_report_set(report, "types", types);
     hr_report_real(report, "ram_bytes_s", speed->ram);
+    hr_report_real(report, "vram_bytes_s", speed->vram);
+    hr_report_real(report, "bus_bytes_s", speed->bus);
     hr_report_real(report, "disk_bytes_s", speed->disk);
     hr_report_real(report, "expected_hit_rate", speed->hit_rate);
     hr_report_real(report, "limit_tok_s", speed->limit);

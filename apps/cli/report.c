@@ -67,6 +67,7 @@ static void describe_pass(json_t *report, const hr_engine *engine, const char *p
     hr_report_real(report, member(pass, "seconds").text, work->tokens ? work->seconds : 0);
     hr_report_count(report, member(pass, "disk_bytes").text, work->disk_bytes);
     hr_report_count(report, member(pass, "expert_hits").text, work->expert_hits);
+    hr_report_count(report, member(pass, "vram_hits").text, work->vram_hits);
     hr_report_count(report, member(pass, "expert_misses").text, work->expert_misses);
     hr_report_count(report, member(pass, "expert_guesses").text, work->expert_guesses);
     hr_report_count(report, member(pass, "good_guesses").text, work->good_guesses);
@@ -85,6 +86,9 @@ json_t *hr_report_work(const hr_engine *engine) {
     hr_report_real(report, "load_seconds", engine->load_seconds);
     hr_report_count(report, "peak_rss_bytes", stats.peak_rss_bytes);
     hr_report_count(report, "budget_bytes", engine->info.budget);
+    hr_report_count(report, "peak_vram_bytes", stats.peak_vram_bytes);
+    hr_report_count(report, "vram_budget_bytes", engine->info.vram_budget);
+    hr_report_count(report, "vram_hits", stats.vram_hits);
     hr_report_count(report, "kv_bytes", stats.kv_bytes);
     hr_report_count(report, "disk_bytes", stats.disk_bytes);
     hr_report_count(report, "expert_hits", stats.expert_hits);
@@ -93,6 +97,7 @@ json_t *hr_report_work(const hr_engine *engine) {
     hr_report_count(report, "accepted", stats.accepted);
     hr_report_count(report, "media_encoded", stats.media_encoded);
     hr_report_text(report, "device", engine->info.device);
+    hr_report_text(report, "card", engine->info.card);
     hr_report_text(report, "isa", engine->info.isa);
     hr_report_text(report, "reader", engine->info.reader);
     hr_report_count(report, "threads", engine->info.threads);
@@ -123,9 +128,13 @@ static void print_pass(const json_t *report, const char *pass) {
     fprintf(stderr, "%-12s %.2f tok/s, %.0f tokens, %s read", pass,
             hr_report_get(report, member(pass, "tok_s").text), tokens,
             size_of(report, member(pass, "disk_bytes").text).text);
-    if (hits + misses > 0)
+    double on_card = hr_report_get(report, member(pass, "vram_hits").text), all = hits + misses;
+    if (all > 0 && hr_report_get(report, "vram_budget_bytes") > 0)
+        fprintf(stderr, "; experts: %.0f, from VRAM %.1f%%, RAM %.1f%%, disk %.1f%%", all,
+                100 * on_card / all, 100 * (hits - on_card) / all, 100 * misses / all);
+    else if (all > 0)
         fprintf(stderr, "; experts: %.0f hits, %.0f misses (%.1f%% hit)", hits, misses,
-                100 * hits / (hits + misses));
+                100 * hits / all);
     double guesses = hr_report_get(report, member(pass, "expert_guesses").text);
     if (guesses > 0)
         fprintf(stderr, ", %.0f read early (%.0f%% needed)", guesses,
@@ -177,5 +186,8 @@ void hr_report_print_stats(const json_t *report) {
     fprintf(stderr, "%-12s peak RSS %s of %s; keys and values %s\n", "memory",
             size_of(report, "peak_rss_bytes").text, size_of(report, "budget_bytes").text,
             size_of(report, "kv_bytes").text);
+    if (hr_report_get(report, "vram_budget_bytes") > 0)
+        fprintf(stderr, "%-12s peak %s of %s\n", "VRAM", size_of(report, "peak_vram_bytes").text,
+                size_of(report, "vram_budget_bytes").text);
     print_phases(report);
 }

@@ -85,6 +85,7 @@ bool hr_cli_serve(const hr_settings *settings, hr_error *err) {
     hr_model *model = open_model(settings, server, options.max_body, err);
     hr_model_info info = HR_INIT(hr_model_info);
     if (model) hr_model_get_info(model, &info);
+    hr_cli_note_device(&info);
     if (!info.sees && !info.hears) options.max_media = 0;
     bool ok = model && choose_sampling(model, &settings->sampling, &options.sampling, err) &&
               hr_server_run(server, model, err);

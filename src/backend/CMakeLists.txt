@@ -4,6 +4,7 @@ hr_room(backend
           cpu/heads.c cpu/page.c cpu/indexer.c cpu/sparse.c cpu/streams.c
           cpu/towers/frames.c cpu/towers/grid.c cpu/towers/linear.c cpu/towers/ops.c
   USES hr_store)
+add_subdirectory(cuda)
 
 # hr_kernels(NAME ISA_FOLDER SOURCES FLAGS): kernels built against the isa.h in cpu/ISA_FOLDER.
 function(hr_kernels name isa sources)

@@ -49,6 +49,9 @@ typedef struct hr_batch {
     bool two_way; /* its runs may look ahead */
 } hr_batch;
 
+/* The head runs on this many rows at a time, since each row of logits can take a megabyte. */
+enum { HR_HEAD_ROWS = 16 };
+
 typedef enum hr_phase {
     HR_PHASE_EMBED,
     HR_PHASE_PROJECT,
@@ -61,6 +64,7 @@ typedef enum hr_phase {
     HR_PHASE_DISK,
     HR_PHASE_STREAMS,
     HR_PHASE_TOWERS,
+    HR_PHASE_CARD,
     HR_PHASE_OTHER,
     HR_PHASE_COUNT
 } hr_phase;
@@ -213,6 +217,7 @@ typedef struct hr_shortlist {
 
 struct hr_backend {
     const char *device, *isa;
+    hr_card *card; /* NULL if it computes in RAM */
     hr_state_layout state;
     const hr_tap *tap; /* or NULL; it changes the workspace that a pass needs */
     const struct hr_tower_ops *towers;
@@ -225,10 +230,14 @@ struct hr_backend {
 
     /* Copies from the host's memory to the device's, and back. */
     void (*upload)(hr_backend *backend, void *to, const void *from, size_t bytes);
-    void (*download)(hr_backend *backend, void *to, const void *from, size_t bytes);
+    bool (*download)(hr_backend *backend, void *to, const void *from, size_t bytes, hr_error *err);
 
-    /* Bytes a second of a matrix of that type that it multiplies by a row, in 2 MiB or more. */
+    /* Bytes a second of a matrix of that type that the CPU multiplies by a row, in 2 MiB or more. */
     double (*bandwidth)(hr_backend *backend, hr_type type, void *memory, size_t bytes);
+
+    /* Around the ops of each batch. Only after the second is it certain that they did not fail. */
+    void (*begin)(hr_pass *pass);
+    void (*finish)(hr_pass *pass);
 
     /* out = scale * the table's rows for the batch's tokens. */
     void (*embed)(hr_pass *pass, const hr_weight *table, float scale, hr_buffer out);
@@ -274,9 +283,12 @@ struct hr_backend {
     /* Fails the pass if a value is NaN or infinite, naming the layer; HR_NO_LAYER is the head. */
     void (*check)(hr_pass *pass, hr_buffer rows, int layer);
 
-    /* Waits for the device. The result is readable by the host until the next op. */
+    /* Waits for the device; at most HR_HEAD_ROWS of logits. The result is readable by the host until the next op. */
     const float *(*fetch)(hr_pass *pass, hr_buffer rows);
 };
+
+/* What becomes of an expert that is in RAM when a card needs it for a few rows. */
+typedef enum hr_misses { HR_MISSES_AUTO, HR_MISSES_CPU, HR_MISSES_COPY } hr_misses;
 
 typedef struct hr_backend_options {
     const char *isa; /* NULL or "auto" for the best */
@@ -285,10 +297,17 @@ typedef struct hr_backend_options {
     uint32_t draft;        /* most tentative rows in a run */
     uint32_t hidden_width; /* of the rows to keep for a drafter; 0 for none */
     bool draft_layer;      /* one more attention layer follows the trunk's */
+    hr_misses misses;
+    bool graphs;
 } hr_backend_options;
 
 hr_backend *hr_cpu_backend(const hr_geometry *geometry, hr_store *store,
                            const hr_backend_options *options, hr_error *err);
+
+/* The store has all its layers by now, and must be closed first. Its `card` and `vram` are for the
+ * caller to set. Fails with HR_ERROR_DEVICE if no card can be used. */
+hr_backend *hr_cuda_backend(const hr_geometry *geometry, hr_store *store,
+                            const hr_backend_options *options, hr_error *err);
 
 /* False in a dry run and after a failure. An op takes its scratch first, then asks. */
 static inline bool hr_pass_live(const hr_pass *pass) {
@@ -299,6 +318,11 @@ static inline bool hr_pass_live(const hr_pass *pass) {
 void *hr_pass_take(hr_pass *pass, size_t bytes, size_t alignment);
 hr_buffer hr_pass_buffer(hr_pass *pass, uint32_t rows, uint32_t width);
 hr_buffer hr_buffer_rows(hr_buffer buffer, uint32_t first, uint32_t count);
+
+/* Fails it as `check` does. */
+void hr_pass_not_finite(hr_pass *pass, int layer, bool half_keys);
+
+bool hr_batch_holds_prompt(const hr_batch *batch);
 
 /* Returns the phase that it leaves. */
 hr_phase hr_pass_enter(hr_pass *pass, hr_phase phase);

@@ -20,6 +20,22 @@ hr_buffer hr_buffer_rows(hr_buffer buffer, uint32_t first, uint32_t count) {
     return buffer;
 }
 
+void hr_pass_not_finite(hr_pass *pass, int layer, bool half_keys) {
+    const char *advice = "the model's weights are probably corrupt; download them again";
+    if (layer == HR_NO_LAYER)
+        hr_set_error(&pass->error, HR_ERROR_NUMERIC, "NaN or infinity in the output head: %s",
+                     advice);
+    else
+        hr_set_error(&pass->error, HR_ERROR_NUMERIC, "NaN or infinity, first in layer %d: %s%s",
+                     layer, advice, half_keys ? ", or try --kv f32" : "");
+}
+
+bool hr_batch_holds_prompt(const hr_batch *batch) {
+    for (uint32_t i = 0; i < batch->run_count; i++)
+        if (batch->runs[i].rows > HR_DECODE_ROWS) return true;
+    return false;
+}
+
 hr_phase hr_pass_enter(hr_pass *pass, hr_phase phase) {
     hr_stopwatch *watch = pass->stopwatch;
     if (!watch) return phase;

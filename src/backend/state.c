@@ -3,6 +3,32 @@
 
 #include "backend/backend.h"
 
+/* A layer that lends has no ring: its borrowers come to a batch's first rows after its last. */
+uint32_t hr_ring_pages(const hr_geometry *g, uint32_t layer) {
+    if (g->mixer[layer] != HR_MIXER_SLIDING) return 0;
+    for (uint32_t other = layer + 1; other < g->layers; other++)
+        if (hr_lender(g, other) == layer) return 0;
+    return (uint32_t)hr_div_up(g->sliding.window + HR_RING_SLACK, HR_PAGE_TOKENS);
+}
+
+/* A draft's rows, the one that it follows, and the one before. */
+uint32_t hr_hidden_ring_rows(uint32_t draft) {
+    return draft + 2;
+}
+
+size_t hr_hidden_ring_bytes(uint32_t draft, uint32_t width) {
+    return hr_round_up(sizeof(float) * hr_hidden_ring_rows(draft) * width, 64);
+}
+
+uint32_t hr_ngram_ring_rows(const hr_ngram_shape *shape) {
+    return (shape->conv - 1) * shape->order + HR_RING_SLACK;
+}
+
+size_t hr_ngram_ring_bytes(const hr_geometry *g) {
+    if (!g->ngram.order) return 0;
+    return hr_round_up(sizeof(float) * hr_ngram_ring_rows(&g->ngram) * g->streams * g->width, 64);
+}
+
 hr_page *hr_page_create(hr_backend *backend, hr_error *err) {
     hr_page *page = hr_alloc(1, sizeof *page, err);
     if (page && (page->memory = backend->acquire(backend, backend->state.page_bytes, err)))

@@ -20,6 +20,15 @@ typedef struct hr_state_layout {
     size_t offset[HR_MAX_LAYERS]; /* of each layer in a page, or in the recurrent state */
 } hr_state_layout;
 
+/* Rings, by position, that every back end keeps in the recurrent state: a sliding layer's keys and
+ * values (no pages if it keeps them all), a drafter's hidden rows, and the n-gram convolution's
+ * inputs. Each has room for rows to be forgotten. */
+uint32_t hr_ring_pages(const hr_geometry *g, uint32_t layer);
+uint32_t hr_hidden_ring_rows(uint32_t draft);
+size_t hr_hidden_ring_bytes(uint32_t draft, uint32_t width);
+uint32_t hr_ngram_ring_rows(const hr_ngram_shape *shape);
+size_t hr_ngram_ring_bytes(const hr_geometry *g);
+
 /* A page that has several owners is read-only: a state copies it before it writes. That makes
  * sharing safe whatever a page holds, provided that a row writes only to the page of its own
  * position, and nothing there depends on a later token. */

@@ -57,20 +57,12 @@ static void counter_add(counter *c, unsigned amount) {
     pthread_mutex_unlock(&c->lock);
 }
 
-static void relax(void) {
-#if defined(__x86_64__)
-    __builtin_ia32_pause();
-#elif defined(__aarch64__)
-    __asm__ volatile("isb");
-#endif
-}
-
 /* Returns the counter's value once it differs from `seen`. */
 static unsigned counter_await(counter *c, unsigned seen) {
     unsigned value;
     double deadline = 0;
     for (unsigned spins = 1; (value = atomic_load(&c->value)) == seen; spins++) {
-        relax();
+        hr_relax();
         if (spins % 64) continue;
         if (deadline == 0) deadline = hr_now() + SPIN_SECONDS;
         if (hr_now() < deadline) continue;

@@ -23,6 +23,15 @@ void hr_pool_destroy(hr_pool *pool);
 /* Runs task(job, 0) to task(job, count - 1), in any order, and returns when all are done. */
 void hr_pool_run(hr_pool *pool, uint32_t count, hr_task_fn *task, const void *job);
 
+/* For each turn of a loop that spins. */
+static inline void hr_relax(void) {
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("isb");
+#endif
+}
+
 /* Starts a thread that takes no signals: they belong to the program. */
 bool hr_thread_start(pthread_t *thread, void *(*main)(void *), void *argument, hr_error *err);
 

@@ -17,7 +17,7 @@ enum {
 };
 
 typedef enum hr_mixer { HR_MIXER_ATTENTION, HR_MIXER_DELTA, HR_MIXER_SLIDING } hr_mixer;
-typedef enum hr_activation { HR_SILU, HR_GELU } hr_activation;
+typedef enum hr_activation { HR_SILU, HR_GELU, HR_SIGMOID } hr_activation;
 
 typedef struct hr_attention_shape {
     uint32_t heads, kv_heads; /* heads is a multiple of kv_heads */

@@ -109,6 +109,7 @@ static void inform_drafter(const hr_network *network, hr_pass *pass, hr_buffer e
 
 void hr_network_guess(const hr_network *network, hr_pass *pass, hr_shortlist shortlist) {
     hr_pass_hold_phase(pass, HR_PHASE_DRAFT);
+    pass->backend->begin(pass);
     hr_buffer before = hr_pass_buffer(pass, pass->batch.rows, hr_network_hidden_width(network));
     pass->backend->hidden_before(pass, before, before);
     hr_draft_rows next = network->drafter->step(network, pass, embed(network, pass), before);
@@ -116,6 +117,7 @@ void hr_network_guess(const hr_network *network, hr_pass *pass, hr_shortlist sho
     shortlist.input = next.input;
     shortlist.head = next.head;
     pass->backend->likeliest(pass, &shortlist);
+    pass->backend->finish(pass);
     hr_pass_release_phase(pass);
 }
 

@@ -5,29 +5,24 @@
 
 /* The levels are scaled to fill a byte, so that integer products can take them. */
 const hr_kv_info hr_kv_infos[HR_KV_TYPES] = {
-    {"f16", 16, {0}},
-    {"f32", 32, {0}},
-    {"q8", 8, {0}},
-    {"tq4", 4, {-127, -96, -75, -58, -44, -31, -18, -6, 6, 18, 31, 44, 58, 75, 96, 127}},
-    {"tq3", 3, {-127, -79, -45, -14, 14, 45, 79, 127}},
-    {"tq2", 2, {-127, -38, 38, 127}},
+    {"f16", 16, {0}, 0},
+    {"f32", 32, {0}, 0},
+    {"q8", 8, {0}, 0},
+    {"tq4", 4, {-127, -96, -75, -58, -44, -31, -18, -6, 6, 18, 31, 44, 58, 75, 96, 127}, 2.7326F},
+    {"tq3", 3, {-127, -79, -45, -14, 14, 45, 79, 127}, 2.1519F},
+    {"tq2", 2, {-127, -38, 38, 127}, 1.5104F},
 };
-
-/* In standard deviations. */
-static const float top_level[HR_KV_TYPES] = {
-    [HR_KV_TQ4] = 2.7326F, [HR_KV_TQ3] = 2.1519F, [HR_KV_TQ2] = 1.5104F};
 
 static size_t group_of(size_t size) {
     return size & -size;
 }
 
-/* Saved states depend on these signs. */
 static void flip_and_shrink(float *x, size_t size) {
     float gain = 1 / sqrtf((float)group_of(size));
     const float gains[] = {gain, -gain};
-    uint64_t bits = 0x9e3779b97f4a7c15;
+    uint64_t bits = HR_KV_SIGN_SEED;
     for (size_t i = 0; i < size; i++) {
-        if (i % 32 == 0) bits = bits * 6364136223846793005 + 1442695040888963407;
+        if (i % 32 == 0) bits = bits * HR_KV_SIGN_FACTOR + HR_KV_SIGN_STEP;
         x[i] *= gains[bits >> (32 + i % 32) & 1];
     }
 }
@@ -77,7 +72,7 @@ float hr_kv_encode(hr_kv_type type, const float *x, size_t size, uint8_t *codes)
     if (squares < 1e-30F) return 0;
 
     float gain =
-        127 / (type == HR_KV_Q8 ? largest : top_level[type] * sqrtf(squares / (float)size));
+        127 / (type == HR_KV_Q8 ? largest : hr_kv_infos[type].top_level * sqrtf(squares / (float)size));
     int level_squares = 0;
     for (size_t i = 0; i < size; i++) {
         codes[i] = type == HR_KV_Q8 ? (uint8_t)lrintf(x[i] * gain)

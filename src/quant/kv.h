@@ -28,6 +28,7 @@ typedef struct hr_kv_info {
     const char *name;
     uint8_t bits;
     int8_t levels[16]; /* ascending, of a type narrower than a byte */
+    float top_level;   /* in standard deviations */
 } hr_kv_info;
 
 extern const hr_kv_info hr_kv_infos[HR_KV_TYPES];
@@ -44,6 +45,11 @@ static inline int hr_kv_level(hr_kv_type type, uint8_t code) {
 static inline bool hr_kv_suits(hr_kv_type type, size_t size) {
     return type < HR_KV_TQ4 || (size >= 16 && (size & (size - 1)) == 0);
 }
+
+/* The flips are the high halves of this generator's numbers. Saved states depend on them. */
+#define HR_KV_SIGN_SEED 0x9e3779b97f4a7c15U
+#define HR_KV_SIGN_FACTOR 6364136223846793005U
+#define HR_KV_SIGN_STEP 1442695040888963407U
 
 /* Fixed sign flips, then a Hadamard transform of each group; that is the largest power of two that
  * divides the size. */

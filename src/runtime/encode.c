@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "runtime/model.h"
+#include "store/lift.h"
 
 /* Of encodings that no feed holds: about twenty pictures, or four minutes of sound. */
 #define MOST_KEPT (64 * HR_MIB)
@@ -13,12 +14,18 @@ static size_t bytes_of(hr_buffer rows) {
 
 /* ---- Giving back --------------------------------------------------------------------------- */
 
+static void unload_stage(hr_model *model, hr_weights *weights, uint8_t *lifted) {
+    model->backend->release(model->backend, lifted, hr_weights_lifted_bytes(weights));
+    hr_weights_lower(weights);
+    if (weights->arena) hr_store_repay_weights(&model->store, weights);
+}
+
 static bool drop_stage(hr_model *model) {
     for (hr_sense sense = 0; sense < HR_SENSES; sense++) {
         hr_tower *tower = &model->towers.list[sense];
         for (uint32_t stage = hr_tower_stages(tower); stage--;)
             if (tower->stages[stage].arena) {
-                hr_store_repay_weights(&model->store, &tower->stages[stage]);
+                unload_stage(model, &tower->stages[stage], tower->stages[stage].lifted);
                 return true;
             }
     }
@@ -55,7 +62,7 @@ bool hr_towers_shed(void *model, bool urgent) {
 }
 
 void hr_towers_release(hr_model *model) {
-    size_t kept = 0, most = HR_MIN(MOST_KEPT, model->plan.pool / 8);
+    size_t kept = 0, most = HR_MIN(MOST_KEPT, hr_state_plan(model)->pool / 8);
     for (hr_encoded **link = &model->towers.encodings; *link;) {
         /* Those that were held are the first, and may be needed again by the very next feed. */
         kept += bytes_of((*link)->rows);
@@ -108,13 +115,23 @@ static void load_stage(hr_pass *pass, uint32_t stage) {
     hr_weights *weights = &r->tower->stages[stage];
     if (!report(r, stage, &pass->error) || weights->arena) return;
     hr_pass_enter(pass, HR_PHASE_DISK);
-    hr_store_borrow_weights(&r->model->store, weights, &pass->error);
+    hr_store *store = &r->model->store;
+    /* The card's loan comes first: a stage that is in RAM could be dropped to make room for it. */
+    uint8_t *lifted = NULL;
+    if (store->card &&
+        !(lifted = pass->backend->acquire(pass->backend, hr_weights_lifted_bytes(weights), &pass->error)))
+        return;
+    pass->backend->finish(pass);
+    if (!hr_pass_live(pass) || !hr_store_borrow_weights(store, weights, &pass->error) ||
+        (lifted && !hr_weights_lift(weights, store->card, lifted, store->reader, &(hr_meter){0}, &pass->error)))
+        unload_stage(r->model, weights, lifted);
 }
 
 static void check_result(hr_pass *pass, hr_buffer rows) {
     if (!hr_pass_live(pass)) return;
     pass->backend->check(pass, rows, HR_NO_LAYER);
-    if (!hr_pass_live(pass))
+    pass->backend->finish(pass);
+    if (pass->error.status == HR_ERROR_NUMERIC)
         hr_set_error(&pass->error, HR_ERROR_NUMERIC,
                      "NaN or infinity in the tower: its weights are probably corrupt; download "
                      "them again");
@@ -147,7 +164,7 @@ static bool run_tower(run *r, hr_features features, hr_buffer out, hr_error *err
     hr_store_shed(&model->store, 0);
     hr_pass_release_phase(&pass);
 
-    if (pass.error.status == HR_ERROR_MEMORY) explain_need(r, bytes, &pass.error);
+    if (pass.error.status == HR_ERROR_MEMORY && !backend->card) explain_need(r, bytes, &pass.error);
     if (pass.error.status != HR_OK && err) *err = pass.error;
     return pass.error.status == HR_OK && hr_reader_unchanged(model->store.reader, err) &&
            report(r, hr_tower_stages(r->tower), err);

@@ -95,14 +95,19 @@ static bool for_tap_alone(const hr_feed *f, uint32_t first_row, uint32_t rows) {
     return true;
 }
 
+static void check_files(hr_feed *f, uint64_t *read_before) {
+    const hr_reader *reader = f->model->store.reader;
+    if (hr_reader_bytes(reader) != *read_before) hr_reader_unchanged(reader, &f->pass.error);
+    *read_before = hr_reader_bytes(reader);
+}
+
 static void run_batch(hr_feed *f) {
     hr_model *model = f->model;
     hr_pass *pass = &f->pass;
     pass->used = 0;
     uint64_t read_before = hr_reader_bytes(model->store.reader);
+    model->backend->begin(pass);
     hr_buffer hidden = hr_network_trunk(&model->network, pass);
-    if (hr_reader_bytes(model->store.reader) != read_before)
-        hr_reader_unchanged(model->store.reader, &pass->error);
     for (uint32_t first = 0; first < hidden.rows; first += HR_HEAD_ROWS) {
         size_t mark = pass->used;
         hr_buffer some = hr_buffer_rows(hidden, first, HR_MIN(hidden.rows - first, HR_HEAD_ROWS));
@@ -110,10 +115,13 @@ static void run_batch(hr_feed *f) {
         const float *logits =
             model->backend->fetch(pass, hr_network_head(&model->network, pass, some));
         hr_pass_enter(pass, HR_PHASE_OTHER);
+        check_files(f, &read_before);
         for (uint32_t i = 0; i < some.rows && hr_pass_live(pass); i++)
             deliver(f, f->wanted[first + i], logits + (size_t)i * model->geometry->vocabulary);
         pass->used = mark;
     }
+    model->backend->finish(pass);
+    check_files(f, &read_before);
     for (uint32_t i = 0; i < pass->batch.run_count; i++) {
         const hr_run *run = &f->runs[i];
         run->state->torn = !hr_pass_live(pass);

@@ -15,6 +15,11 @@
  * the caller's own buffers. */
 #define PROCESS_MARGIN (32 * HR_MIB)
 
+/* Starting a card takes longer than the CPU needs for a long reply of so small a model. */
+#define TINY_MODEL (64 * HR_MIB)
+
+typedef enum device { ANY_DEVICE, CPU, CUDA } device;
+
 enum { MAX_CONTEXT = 1 << 24, MAX_BATCH = 1 << 15, MAX_SESSIONS = 1024 };
 
 bool hr_choose(const char *flag, const char *value, const char *const *names, const char *advice,
@@ -50,22 +55,32 @@ static bool choose_kv(hr_model *model, const char *text, hr_error *err) {
     return true;
 }
 
-static bool check_options(hr_model *model, const hr_model_options *o, hr_error *err) {
+static bool choose_device(const hr_model_options *o, device *chosen, hr_error *err) {
     static const char *const devices[] = {"auto", "cpu", "cuda", NULL};
+    int index;
+    bool ok = hr_choose("--device", o->device, devices, "auto, cpu or cuda", &index, err);
+    *chosen = (device)index;
+    return ok;
+}
 
+bool hr_keep_to_cpu(hr_model_options *o, const char *work, hr_error *err) {
+    device chosen;
+    if (!choose_device(o, &chosen, err)) return false;
+    o->device = "cpu";
+    return chosen != CUDA ||
+           hr_fail(err, HR_ERROR_UNSUPPORTED, "%s runs on the CPU alone; drop --device cuda", work);
+}
+
+static bool check_options(hr_model *model, const hr_model_options *o, hr_error *err) {
     static const char *const readers[] = {"auto", "uring", "pread", NULL};
-    int device, kind;
-    if (!hr_choose("--device", o->device, devices, "auto or cpu", &device, err) ||
-        !choose_kv(model, o->kv ? o->kv : "f16", err) ||
+    int kind;
+    if (!choose_kv(model, o->kv ? o->kv : "f16", err) ||
         !hr_choose("--reader", o->reader, readers, "auto, uring or pread", &kind, err) ||
         !at_most("--threads", o->threads, HR_MAX_THREADS, err) ||
         !at_most("--ctx", o->context, MAX_CONTEXT, err) ||
         !at_most("--batch", o->batch, MAX_BATCH, err) ||
         !at_most("--parallel", o->sessions, MAX_SESSIONS, err))
         return false;
-    if (device == 2)
-        return hr_fail(err, HR_ERROR_UNSUPPORTED,
-                       "this build has no CUDA back end; use --device cpu");
     model->reader = (hr_reader_kind)kind;
     model->threads = o->threads ? o->threads : hr_usable_cores("");
     model->buffered = o->buffered;
@@ -90,6 +105,7 @@ static bool check_drafting(hr_drafting *drafting, const hr_model_options *o, hr_
 
 /* A second row shares the dense weights with the first, but few of its experts. */
 static double row_share(const hr_model *model) {
+    if (model->store.card && model->placement.plan.resident) return 0.2;
     if (!model->geometry->experts) return 0.3;
     return model->plan.resident ? 0.45 : 0.8;
 }
@@ -138,15 +154,30 @@ static uint64_t automatic_budget(void) {
     return hr_automatic_budget(hr_available_memory(""), hr_resident_bytes());
 }
 
-static bool open_backend(hr_model *model, const hr_model_options *o, hr_error *err) {
+static bool is_tiny(const hr_model *model) {
+    const hr_store *store = &model->store;
+    return hr_weights_file_bytes(&store->weights) + hr_cache_get_sizes(store->cache).files <
+           TINY_MODEL;
+}
+
+static bool open_backend(hr_model *model, const hr_model_options *o, device chosen, hr_error *err) {
+    static const char *const ways[] = {"auto", "cpu", "copy", NULL};
     const hr_drafter *drafter = model->network.drafter;
+    int misses;
+    if (!hr_choose("--misses", o->misses, ways, "auto, cpu or copy", &misses, err)) return false;
     hr_backend_options options = {.isa = o->isa,
                                   .threads = model->threads,
                                   .kv = model->kv,
                                   .draft = model->drafting.most,
                                   .hidden_width = hr_network_hidden_width(&model->network),
-                                  .draft_layer = drafter && drafter->follow};
-    model->backend = hr_cpu_backend(model->geometry, &model->store, &options, err);
+                                  .draft_layer = drafter && drafter->follow,
+                                  .misses = (hr_misses)misses,
+                                  .graphs = !o->no_graphs};
+    if (chosen == CUDA || (chosen == ANY_DEVICE && (o->vram || !is_tiny(model))))
+        model->backend = hr_cuda_backend(model->geometry, &model->store, &options,
+                                         chosen == CUDA ? err : &model->card_absence);
+    if (!model->backend && chosen != CUDA)
+        model->backend = hr_cpu_backend(model->geometry, &model->store, &options, err);
     return model->backend;
 }
 
@@ -176,7 +207,7 @@ static bool check_recast(const hr_model *model, hr_error *err) {
 }
 
 static bool open_model(hr_model *model, const char *path, const hr_model_options *o,
-                       hr_error *err) {
+                       device chosen, hr_error *err) {
     uint64_t peak_before = hr_peak_resident_bytes();
     if (!check_options(model, o, err) || !check_drafting(&model->drafting, o, err) ||
         !(model->source = hr_source_open_packed(path, o->pack, err)) ||
@@ -187,24 +218,38 @@ static bool open_model(hr_model *model, const char *path, const hr_model_options
     if (!open_store(model, o, err) ||
         !hr_streaming_open(&model->streaming, &model->store, model->geometry, o, err) ||
         !hr_network_build(&model->network, model->catalogue, &model->store, err) ||
-        !hr_drafting_open(model, o->draft_model, err) || !open_backend(model, o, err))
+        !hr_drafting_open(model, o->draft_model, err) || !open_backend(model, o, chosen, err))
         return false;
     model->tokenizer = hr_tokenizer_load(model->source, &model->tokenizer_error);
     if (!hr_towers_open(model, o->mmproj, err)) return false;
 
     measure_needs(model, o, peak_before);
-    return hr_make_plan(&model->needs, o->memory ? o->memory : automatic_budget(), !o->memory,
+    return (!model->backend->card || hr_plan_card(model, o, &model->needs, err)) &&
+           hr_make_plan(&model->needs, o->memory ? o->memory : automatic_budget(), !o->memory,
                         &model->plan, err) &&
            check_recast(model, err) && hr_model_identify(model, o, err);
 }
 
+/* A card that is too full is no reason to fail, and nor is the RAM that its driver takes. A budget
+ * that the user gave it is. */
+static hr_model *open_on(const char *path, const hr_model_options *o, device chosen, hr_error *err) {
+    hr_error failure = {0};
+    hr_model *model = hr_alloc(1, sizeof *model, err);
+    if (!model || open_model(model, path, o, chosen, &failure)) return model;
+    bool by_card = chosen == ANY_DEVICE && model->store.card && failure.status == HR_ERROR_MEMORY &&
+                   (!o->vram || model->placement.plan.automatic);
+    hr_model_close(model);
+    if (!by_card && err) *err = failure;
+    model = by_card ? open_on(path, o, CPU, err) : NULL;
+    if (model) model->card_absence = failure;
+    return model;
+}
+
 hr_model *hr_model_open(const char *path, const hr_model_options *options, hr_error *err) {
     hr_model_options complete = HR_INIT(hr_model_options);
+    device chosen;
     if (options && !hr_take_sized(&complete, options, "hr_model_options", err)) return NULL;
-    hr_model *model = hr_alloc(1, sizeof *model, err);
-    if (!model || open_model(model, path, &complete, err)) return model;
-    hr_model_close(model);
-    return NULL;
+    return choose_device(&complete, &chosen, err) ? open_on(path, &complete, chosen, err) : NULL;
 }
 
 /* Another program may have taken memory since the plan was made. An automatic budget follows. */
@@ -220,8 +265,9 @@ static bool follow_available_memory(hr_model *model, hr_error *err) {
 
 static uint64_t bytes_to_load(const hr_model *model) {
     const hr_store *store = &model->store;
+    bool tables = model->plan.holds_tables || model->placement.plan.holds_tables;
     return hr_weights_file_bytes(&store->weights) +
-           (model->plan.holds_tables ? hr_weights_file_bytes(&store->tables) : 0) +
+           (tables ? hr_weights_file_bytes(&store->tables) : 0) +
            (model->plan.resident       ? hr_cache_get_sizes(store->cache).files
             : model->streaming.profile ? model->plan.pool
                                        : 0);
@@ -235,10 +281,12 @@ static bool load(hr_model *model, hr_error *err) {
         !follow_available_memory(model, err))
         return false;
     meter.total = bytes_to_load(model);
-    return (!model->plan.holds_tables ||
-            hr_weights_load(&store->tables, store->reader, &meter, err)) &&
-           hr_store_set_pool(store, model->plan.pool, err) &&
-           hr_streaming_start(&model->streaming, store, model->plan.resident, &meter, err);
+    if ((model->plan.holds_tables && !hr_weights_load(&store->tables, store->reader, &meter, err)) ||
+        !hr_store_set_pool(store, model->plan.pool, err))
+        return false;
+    return store->card
+               ? hr_load_card(model, &meter, err)
+               : hr_streaming_start(&model->streaming, store, model->plan.resident, &meter, err);
 }
 
 bool hr_model_load(hr_model *model, hr_error *err) {
@@ -252,12 +300,10 @@ bool hr_model_load(hr_model *model, hr_error *err) {
 void hr_model_close(hr_model *model) {
     if (!model) return;
     hr_towers_close(model);
-    if (model->backend) {
-        hr_workspace_trim(model, 0);
-        model->backend->destroy(model->backend);
-    }
+    hr_workspace_trim(model, 0);
     hr_network_free(&model->network);
     hr_store_close(&model->store);
+    if (model->backend) model->backend->destroy(model->backend);
     hr_recast_destroy(model->recast);
     hr_streaming_free(&model->streaming);
     hr_drafting_close(&model->drafting);

@@ -4,15 +4,13 @@
 
 #include "model/network.h"
 #include "runtime/drafting.h"
+#include "runtime/placement.h"
 #include "runtime/saved.h"
 #include "runtime/streaming.h"
 #include "runtime/towers.h"
 
 /* What the plan leaves for each thread's stack. */
 #define HR_THREAD_MARGIN (384 * HR_KIB)
-
-/* The head runs on this many rows at a time, since each row of logits can take a megabyte. */
-enum { HR_HEAD_ROWS = 16 };
 
 struct hr_model {
     hr_source *source;
@@ -38,6 +36,8 @@ struct hr_model {
 
     hr_needs needs;
     hr_plan plan;
+    hr_placement placement; /* only with a card */
+    hr_error card_absence;  /* why there is none, if one would have helped */
     bool loaded;
     bool busy; /* inside a feed, whose callbacks must leave the workspace alone */
 
@@ -51,6 +51,15 @@ struct hr_model {
     hr_media_settings media; /* fixed once the model is open */
 };
 
+/* Of the memory that sessions and batches take. */
+static inline const hr_needs *hr_state_needs(const hr_model *model) {
+    return model->store.card ? &model->placement.needs : &model->needs;
+}
+
+static inline const hr_plan *hr_state_plan(const hr_model *model) {
+    return model->store.card ? &model->placement.plan : &model->plan;
+}
+
 /* The index of an option's `value` in a list that ends with NULL; 0 if there is no value. */
 bool hr_choose(const char *flag, const char *value, const char *const *names, const char *advice,
                int *index, hr_error *err);
@@ -63,6 +72,9 @@ bool hr_workspace_reserve(hr_model *model, uint32_t *rows, uint32_t least, hr_er
 
 /* Gives the workspace back to the expert cache, if it holds batches of more than `rows`. */
 void hr_workspace_trim(hr_model *model, uint32_t rows);
+
+/* For work that only the CPU can do. Fails if the options insist on a card. */
+bool hr_keep_to_cpu(hr_model_options *o, const char *work, hr_error *err);
 
 /* Heeds the options' norms and table. */
 bool hr_amend_source(hr_source *source, const hr_model_options *o, hr_error *err);

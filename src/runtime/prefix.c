@@ -326,8 +326,8 @@ size_t hr_prefix_cache_next(hr_prefix_cache *cache, hr_session *session, const h
 
 /* What the experts have no use for, or else a quarter of their room. */
 static size_t default_limit(const hr_model *model) {
-    const hr_needs *needs = &model->needs;
-    size_t pool = model->plan.pool, spare = pool - HR_MIN(pool, needs->cache_full);
+    const hr_needs *needs = hr_state_needs(model);
+    size_t pool = hr_state_plan(model)->pool, spare = pool - HR_MIN(pool, needs->cache_full);
     return HR_MIN(HR_MAX(spare / 2, (pool - needs->cache_least) / 4), MOST_BY_DEFAULT);
 }
 

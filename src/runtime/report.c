@@ -1,6 +1,7 @@
 /* What a model tells about itself: its shape, its plan and its counters. */
 #include "base/machine.h"
 #include "runtime/model.h"
+#include "store/lift.h"
 
 typedef struct census {
     uint64_t bytes[HR_TYPE_COUNT];
@@ -31,6 +32,23 @@ static census take_census(const hr_model *model) {
             c.one_expert_a_layer += hr_layout_bytes(layout);
         }
     return c;
+}
+
+static void describe_card(const hr_model *model, hr_model_info *info) {
+    const hr_store *store = &model->store;
+    const hr_placement *p = &model->placement;
+    info->device_note = model->card_absence.status ? model->card_absence.message : NULL;
+    info->ram_dense_bytes = info->dense_bytes;
+    if (!store->card) return;
+    info->card = store->card->name;
+    info->vram_budget = p->plan.budget;
+    info->least_vram = p->plan.least_budget;
+    info->automatic_vram = p->plan.automatic;
+    info->vram_process_bytes = p->needs.process;
+    info->vram_dense_bytes = p->needs.weights + hr_weights_lifted_bytes(&store->tables);
+    info->ram_dense_bytes = store->weights.bytes + (model->plan.holds_tables ? store->tables.bytes : 0);
+    info->vram_cache_bytes = info->experts ? HR_MIN(p->plan.pool, p->needs.cache_full) : 0;
+    if (p->plan.resident) info->cache_bytes = 0;
 }
 
 void hr_model_get_info(const hr_model *model, hr_model_info *info) {
@@ -64,10 +82,10 @@ void hr_model_get_info(const hr_model *model, hr_model_info *info) {
         .expert_bytes = c.one_expert_a_layer * g->experts,
         .token_expert_bytes = c.one_expert_a_layer * g->experts_used,
         .kv_bytes_per_token = model->backend->state.page_bytes / HR_PAGE_TOKENS,
-        .state_bytes = model->needs.session,
+        .state_bytes = hr_state_needs(model)->session,
         .batch_bytes = hr_workspace_bytes(model, plan->batch),
         .process_bytes = model->needs.process,
-        .cache_bytes = HR_MIN(plan->pool, model->needs.cache_full),
+        .cache_bytes = HR_MIN(plan->pool, hr_cache_get_sizes(model->store.cache).full),
         .budget = plan->budget,
         .least_budget = plan->least_budget,
         .context = plan->context,
@@ -80,7 +98,7 @@ void hr_model_get_info(const hr_model *model, hr_model_info *info) {
         .tower_bytes = hr_towers_file_bytes(&model->towers),
     };
     all.token_bytes = all.dense_bytes + all.token_expert_bytes;
-    *(plan->holds_tables ? &all.dense_bytes : &all.table_bytes) +=
+    *(plan->holds_tables || model->placement.plan.holds_tables ? &all.dense_bytes : &all.table_bytes) +=
         hr_weights_file_bytes(&model->store.tables);
     for (uint32_t layer = 0; layer < g->layers; layer++)
         all.attention_layers += g->mixer[layer] != HR_MIXER_DELTA;
@@ -89,6 +107,7 @@ void hr_model_get_info(const hr_model *model, hr_model_info *info) {
         hr_source_file(model->source, file, &bytes);
         all.file_bytes += bytes;
     }
+    describe_card(model, &all);
     hr_copy_sized(info, &all);
 }
 
@@ -107,7 +126,9 @@ void hr_model_get_stats(const hr_model *model, hr_stats *stats) {
     hr_stats all = {.size = sizeof all,
                     .disk_bytes = hr_reader_bytes(model->store.reader) +
                                   hr_row_cache_disk_bytes(model->store.ngrams),
-                    .expert_hits = counts.hits,
+                    .expert_hits = counts.hits + hr_vram_hits(model->store.vram),
+                    .vram_hits = hr_vram_hits(model->store.vram),
+                    .peak_vram_bytes = model->store.card ? model->store.card->peak : 0,
                     .expert_misses = counts.misses,
                     .expert_guesses = counts.guesses,
                     .good_guesses = counts.good_guesses,
@@ -126,7 +147,8 @@ const char *hr_model_phase(const hr_model *model, size_t index, double *seconds)
         [HR_PHASE_ROUTE] = "routing",       [HR_PHASE_EXPERTS] = "experts",
         [HR_PHASE_HEAD] = "head",           [HR_PHASE_DRAFT] = "drafter",
         [HR_PHASE_DISK] = "disk",           [HR_PHASE_STREAMS] = "hyper_connections",
-        [HR_PHASE_TOWERS] = "towers",       [HR_PHASE_OTHER] = "other",
+        [HR_PHASE_TOWERS] = "towers",       [HR_PHASE_CARD] = "card",
+        [HR_PHASE_OTHER] = "other",
     };
     if (index >= HR_PHASE_COUNT) return NULL;
     if (seconds) *seconds = model->stopwatch.seconds[index];

@@ -81,7 +81,8 @@ static bool move(stream *s, void *memory, size_t bytes) {
 static bool move_device(stream *s, uint8_t *memory, size_t bytes) {
     for (size_t done = 0; done < bytes; done += STAGE_BYTES) {
         size_t some = HR_MIN(bytes - done, STAGE_BYTES);
-        if (s->output) s->backend->download(s->backend, s->stage, memory + done, some);
+        if (s->output && !s->backend->download(s->backend, s->stage, memory + done, some, s->err))
+            return false;
         if (!move(s, s->stage, some)) return false;
         if (!s->output) s->backend->upload(s->backend, memory + done, s->stage, some);
     }

@@ -85,9 +85,10 @@ bool hr_session_reserve(hr_session *session, size_t length, hr_error *err) {
 }
 
 static bool refuse_length(const hr_model *model, size_t length, hr_error *err) {
-    const hr_needs *needs = &model->needs;
+    const hr_needs *needs = hr_state_needs(model);
+    const char *more = needs->of_card ? ", or raise --vram" : ", or raise --mem";
     const char *advice = needs->context                                 ? ", or raise --ctx"
-                         : model->plan.context < needs->trained_context ? ", or raise --mem"
+                         : model->plan.context < needs->trained_context ? more
                                                                         : "";
     return hr_fail(err, HR_ERROR_CONTEXT,
                    "%zu tokens do not fit the context of %u; shorten the text%s", length,

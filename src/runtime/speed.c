@@ -10,6 +10,8 @@
 #define MISS_EXPONENT 3.0   /* a cache that lacks a share s of the experts misses s^3 of the time */
 #define EXPOSED 0.7         /* of reading or computing, whichever is shorter; the rest overlaps */
 
+#define CARD_LAYER 28e-6    /* seconds that a layer's small kernels take on a card */
+
 #define SLIGHT 0.02 /* a type with less of a token's bytes is not worth timing */
 
 /* Reads of an expert's size, scattered over the largest file, as many at once as a layer misses.
@@ -72,18 +74,70 @@ static double product_seconds(hr_model *model, uint8_t *memory, size_t room, uin
     return seconds;
 }
 
+static double miss_rate(uint64_t held, uint64_t all) {
+    return held < all ? pow(1 - (double)held / (double)all, MISS_EXPONENT) : 0;
+}
+
+/* A copy reads and writes each byte. The best of a few tries counts. */
+static double move_rate(hr_card *card, uint8_t *to, const uint8_t *from, size_t bytes) {
+    enum { TRIES = 4, MOVES = 4 };
+    double best = 0;
+    for (int i = 0; i < TRIES; i++) {
+        double start = hr_now();
+        for (int move = 0; move < MOVES; move++)
+            card->move(card, to, from, bytes);
+        card->settle(card, NULL);
+        best = fmax(best, (double)(MOVES * bytes) / (hr_now() - start));
+    }
+    return best;
+}
+
+static bool measure_card(hr_model *model, uint8_t *memory, size_t room, hr_speed *speed,
+                         hr_error *err) {
+    hr_card *card = model->store.card;
+    const hr_placement *p = &model->placement;
+    size_t spare = model->loaded ? (p->plan.pool - p->needs.cache_least) / 2
+                                 : p->plan.pool + p->needs.weights;
+    size_t half = HR_MIN(spare, HR_GIB) / 2;
+    uint8_t *there = model->loaded ? model->backend->acquire(model->backend, 2 * half, err)
+                                   : card->allocate(card, 2 * half, err);
+    if (!there) return false;
+    speed->vram = 2 * move_rate(card, there, there + half, half);
+    room = HR_MIN(HR_MIN(room, half), 32 * HR_MIB);
+    card->lock(card, memory, room);
+    speed->bus = move_rate(card, there, memory, room);
+    card->unlock(card, memory);
+    if (model->loaded)
+        model->backend->release(model->backend, there, 2 * half);
+    else
+        card->free(card, there);
+    return card->settle(card, err);
+}
+
+/* What the card lacks comes half by the bus and half by the CPU, and they rarely end together. */
+static double card_seconds(const hr_model *model, const hr_model_info *info, const hr_speed *speed) {
+    double lacking = miss_rate(info->vram_cache_bytes, info->expert_bytes);
+    double seconds = (double)info->token_bytes / speed->vram + CARD_LAYER * info->layers +
+                     lacking * (double)info->token_expert_bytes / (EXPOSED * (speed->bus + speed->ram));
+    for (const hr_weight *weight = model->store.weights.first; weight; weight = weight->next)
+        if (weight->home == HR_IN_RAM)
+            seconds += (double)hr_layout_bytes(&weight->tensor.layout) / speed->ram;
+    return seconds;
+}
+
 static bool measure(hr_model *model, uint8_t *memory, size_t room, hr_speed *speed, hr_error *err) {
     hr_model_info info = HR_INIT(hr_model_info);
     hr_model_get_info(model, &info);
     speed->ram = model->backend->bandwidth(model->backend, HR_F32, memory, room);
     if (!measure_disk(model, memory, room, &speed->disk, err)) return false;
-    if (!info.resident && info.cache_bytes < info.expert_bytes)
-        speed->hit_rate -=
-            pow(1 - (double)info.cache_bytes / (double)info.expert_bytes, MISS_EXPONENT);
+    if (info.card && !measure_card(model, memory, room, speed, err)) return false;
+    if (!info.resident)
+        speed->hit_rate -= miss_rate(info.cache_bytes + info.vram_cache_bytes, info.expert_bytes);
     double reading = (1 - speed->hit_rate) * (double)info.token_expert_bytes / speed->disk;
     double computing =
-        product_seconds(model, memory, room, info.token_bytes, &speed->ram) / PRODUCTS_SHARE;
-    speed->limit = speed->ram / (double)info.token_bytes;
+        info.card ? card_seconds(model, &info, speed)
+                  : product_seconds(model, memory, room, info.token_bytes, &speed->ram) / PRODUCTS_SHARE;
+    speed->limit = (info.card ? speed->vram : speed->ram) / (double)info.token_bytes;
     speed->expected = 1 / (fmax(reading, computing) + EXPOSED * fmin(reading, computing));
     return true;
 }

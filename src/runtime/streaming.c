@@ -54,7 +54,7 @@ bool hr_streaming_start(const hr_streaming *streaming, hr_store *store, bool res
     if (streaming->trace_path && !hr_cache_trace(store->cache, streaming->trace_path, err))
         return false;
     if (!resident && !streaming->profile) return hr_meter_add(meter, 0, err);
-    return hr_cache_fill(store->cache, streaming->profile, streaming->profiled, meter, err);
+    return hr_cache_fill(store->cache, streaming->profile, streaming->profiled, resident, meter, err);
 }
 
 /* ---- What the cache has seen --------------------------------------------------------------- */
@@ -64,7 +64,8 @@ void hr_model_get_experts(const hr_model *model, uint8_t *tiers, uint64_t *uses)
     for (size_t i = 0; i < (size_t)g->layers * g->experts; i++) {
         uint64_t count;
         bool held = hr_cache_holds(model->store.cache, i, &count);
-        if (tiers) tiers[i] = held ? HR_TIER_RAM : HR_TIER_DISK;
+        bool lifted = model->store.vram && hr_vram_table(model->store.vram)[i];
+        if (tiers) tiers[i] = lifted ? HR_TIER_VRAM : held ? HR_TIER_RAM : HR_TIER_DISK;
         if (uses) uses[i] = count;
     }
 }

@@ -131,6 +131,9 @@ bool hr_towers_open(hr_model *model, const char *path, hr_error *err) {
                                        .pool = vision->pool,
                                        .image_tokens = vision->budget,
                                        .mel_bins = towers->list[HR_AUDIO].shape.mel_bins};
+    for (hr_tower *tower = towers->list; tower < towers->list + HR_SENSES; tower++)
+        for (uint32_t stage = 0; model->backend->card && stage < hr_tower_stages(tower); stage++)
+            hr_prefer_card(&tower->stages[stage]);
     model->store.shed = hr_towers_shed;
     model->store.shed_user = model;
     uint32_t first_file;

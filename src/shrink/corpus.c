@@ -28,6 +28,7 @@ hr_model *hr_corpus_open_model(const hr_corpus *corpus, const char *path,
                                const hr_model_options *options, hr_error *err) {
     hr_model_options ours = HR_INIT(hr_model_options);
     if (options && !hr_take_sized(&ours, options, "hr_model_options", err)) return NULL;
+    if (!hr_keep_to_cpu(&ours, "reading a corpus", err)) return NULL;
     ours.context = corpus->chunk;
     ours.sessions = 1;
     ours.draft = "off";

@@ -46,6 +46,7 @@ static bool check_model(const char *path, const hr_model_options *given, hr_erro
     o.threads = given->threads;
     o.isa = given->isa;
     o.reader = given->reader;
+    o.device = "cpu";
     o.draft = "off";
     o.table = given->table;
     o.norms = given->norms;

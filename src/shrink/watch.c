@@ -44,6 +44,8 @@ static bool can_watch(const hr_model *model, hr_error *err) {
     if (!model->geometry->experts)
         return hr_fail(err, HR_ERROR_UNSUPPORTED, "%s is a dense model, with no experts to watch",
                        hr_source_path(model->source));
+    if (model->store.card)
+        return hr_fail(err, HR_ERROR_UNSUPPORTED, "only the CPU can be watched; use --device cpu");
     return !(model->busy || model->backend->tap) ||
            hr_fail(err, HR_ERROR_ARGUMENT,
                    "a model takes one watch at a time, and none from inside a callback");

@@ -79,6 +79,14 @@ bool hr_cache_trace(hr_cache *cache, const char *path, hr_error *err) {
     return cache->trace;
 }
 
+bool hr_cache_traces(const hr_cache *cache) {
+    return cache->trace;
+}
+
+hr_cache_geometry hr_cache_get_geometry(const hr_cache *cache) {
+    return (hr_cache_geometry){cache->layers, cache->experts, cache->routes};
+}
+
 hr_cache_sizes hr_cache_get_sizes(const hr_cache *cache) {
     return cache->sizes;
 }
@@ -132,7 +140,7 @@ void hr_cache_resize(hr_cache *cache, size_t bytes) {
         size_t slots = slots_within(cache, s, bytes);
         s->limit = HR_MIN(slots, s->reserved);
         keep_within(cache, s, s->limit);
-        if (s->used <= s->limit) continue;
+        if (HR_MAX(s->used, s->locked) <= s->limit) continue;
         hr_pager_rest(cache);
         hr_rack_shrink(s);
     }
@@ -140,41 +148,73 @@ void hr_cache_resize(hr_cache *cache, size_t bytes) {
 
 /* ---- Filling ------------------------------------------------------------------------------- */
 
-static size_t list_kept(const hr_cache *cache, uint32_t layer, uint32_t *ids) {
-    size_t count = 0;
+bool hr_cache_visit(hr_cache *cache, uint32_t layer, const bool *chosen, hr_visit_fn *visit,
+                    void *user, hr_error *err) {
+    uint32_t ids[HR_MAX_EXPERTS], count = 0;
     for (uint32_t id = 0; id < cache->experts; id++)
-        if (hr_cache_kept(cache, layer)[id]) ids[count++] = id;
-    return count;
-}
-
-static bool fill_layer(hr_cache *cache, uint32_t layer, hr_meter *meter, hr_error *err) {
-    uint32_t ids[HR_MAX_EXPERTS];
-    hr_pager_open(cache, layer, ids, list_kept(cache, layer, ids));
+        if (chosen[id]) ids[count++] = id;
+    hr_pager_open(cache, layer, ids, count);
     bool ok = true;
     for (hr_expert e; ok && hr_cache_take(cache, true, &e);) {
+        ok = visit(user, layer, &e, err);
         hr_cache_release(cache, e.id);
-        ok = hr_meter_add(meter, expert_bytes(cache->rack_of[layer]), err);
     }
     return hr_cache_finish(cache, err) && ok;
 }
 
-bool hr_cache_fill(hr_cache *cache, const uint32_t *ranked, size_t count, hr_meter *meter,
+static bool count_bytes(void *meter, uint32_t layer, const hr_expert *expert, hr_error *err) {
+    (void)layer;
+    return hr_meter_add(meter, hr_expert_bytes(expert), err);
+}
+
+bool hr_cache_fill(hr_cache *cache, const uint32_t *ranked, size_t count, bool any, hr_meter *meter,
                    hr_error *err) {
-    for (size_t index = 0; index < (size_t)cache->layers * cache->experts; index++) {
+    size_t all = (size_t)cache->layers * cache->experts;
+    for (size_t index = 0; index < all; index++) {
         const hr_rack *s = cache->rack_of[index / cache->experts];
-        if (s->limit == s->experts) hr_policy_seed(cache->policy, index, 0);
+        if (any || s->limit == s->experts) hr_policy_seed(cache->policy, index, 0);
     }
     for (size_t rank = 0; rank < count; rank++)
         hr_policy_seed(cache->policy, ranked[rank], 1 - (float)rank / (float)count);
+    for (size_t index = 0; index < all; index++)
+        if (cache->entries[index].lifted) hr_policy_keep(cache->policy, index, false);
     for (size_t i = 0; i < cache->rack_count; i++)
         hr_pager_evict(cache, &cache->racks[i]);
 
-    uint32_t ids[HR_MAX_EXPERTS];
     meter->total = meter->done;
-    for (uint32_t layer = 0; layer < cache->layers; layer++)
-        meter->total += list_kept(cache, layer, ids) * expert_bytes(cache->rack_of[layer]);
+    for (size_t index = 0; index < all; index++)
+        if (hr_policy_kept(cache->policy)[index])
+            meter->total += expert_bytes(cache->rack_of[index / cache->experts]);
     bool ok = meter->done < meter->total || hr_meter_add(meter, 0, err);
     for (uint32_t layer = 0; ok && layer < cache->layers; layer++)
-        ok = fill_layer(cache, layer, meter, err);
+        ok = hr_cache_visit(cache, layer, hr_cache_kept(cache, layer), count_bytes, meter, err);
     return ok;
+}
+
+/* ---- Beneath a card ------------------------------------------------------------------------ */
+
+void hr_cache_lock(hr_cache *cache, hr_card *card) {
+    for (size_t i = 0; i < cache->rack_count; i++)
+        hr_rack_lock(&cache->racks[i], card);
+}
+
+bool hr_cache_is_whole(const hr_cache *cache) {
+    for (size_t i = 0; i < cache->rack_count; i++)
+        if (cache->racks[i].used < cache->racks[i].experts) return false;
+    return true;
+}
+
+bool hr_cache_peek(const hr_cache *cache, size_t index, hr_expert *expert) {
+    if (cache->entries[index].presence != HR_CACHED) return false;
+    expert->id = (uint32_t)(index % cache->experts);
+    hr_rack_view(cache->rack_of[index / cache->experts], &cache->entries[index], expert);
+    return true;
+}
+
+void hr_cache_count_hits(hr_cache *cache, size_t hits) {
+    cache->counts.hits += hits;
+}
+
+void hr_cache_count_uses(hr_cache *cache, size_t index, uint32_t uses) {
+    cache->entries[index].uses += uses;
 }

@@ -14,10 +14,13 @@
  *   4. An expert whose read failed goes back to ABSENT; nobody sees its bytes.
  *   5. Outside a request nothing is pinned and the cache may be resized. Guesses may be in flight.
  *   6. The cache's resident bytes never exceed what hr_cache_resize was last given.
+ *   7. An expert that is lifted, into a card's memory, is neither requested nor guessed. It is kept
+ *      only by a cache that has a slot for every expert.
  */
 #ifndef HR_STORE_CACHE_H
 #define HR_STORE_CACHE_H
 
+#include "store/card.h"
 #include "store/policy.h"
 #include "store/weights.h"
 
@@ -26,7 +29,18 @@ typedef struct hr_cache hr_cache;
 typedef struct hr_expert {
     uint32_t id;
     hr_matrix part[HR_EXPERT_PARTS];
+    bool locked; /* a card can read it */
 } hr_expert;
+
+static inline size_t hr_expert_bytes(const hr_expert *expert) {
+    return hr_layout_bytes(&expert->part[HR_GATE].layout) +
+           hr_layout_bytes(&expert->part[HR_UP].layout) +
+           hr_layout_bytes(&expert->part[HR_DOWN].layout);
+}
+
+typedef struct hr_cache_geometry {
+    uint32_t layers, experts, routes; /* a drafter's layer included */
+} hr_cache_geometry;
 
 typedef struct hr_cache_sizes {
     size_t least;   /* bytes of the smallest cache that works */
@@ -54,6 +68,8 @@ void hr_cache_configure(hr_cache *cache, hr_policy_kind policy, hr_look_ahead lo
 /* Logs requests from now on, unless it does already. `path` must outlive the cache. */
 bool hr_cache_trace(hr_cache *cache, const char *path, hr_error *err);
 
+bool hr_cache_traces(const hr_cache *cache);
+hr_cache_geometry hr_cache_get_geometry(const hr_cache *cache);
 hr_cache_sizes hr_cache_get_sizes(const hr_cache *cache);
 hr_cache_counts hr_cache_get_counts(const hr_cache *cache);
 const hr_layout *hr_cache_layout(const hr_cache *cache, uint32_t layer, hr_expert_part part);
@@ -71,9 +87,15 @@ bool hr_cache_reserve(hr_cache *cache, size_t bytes, hr_error *err);
 void hr_cache_resize(hr_cache *cache, size_t bytes);
 
 /* Reads as many of the `ranked` experts (layer * experts + id, hottest first) as fit, without
- * counting misses; into a cache of sizes.full it reads all. Corrects the meter's total. */
-bool hr_cache_fill(hr_cache *cache, const uint32_t *ranked, size_t count, hr_meter *meter,
+ * counting misses; into a cache of sizes.full, or with `any`, others too. Corrects the meter's
+ * total. */
+bool hr_cache_fill(hr_cache *cache, const uint32_t *ranked, size_t count, bool any, hr_meter *meter,
                    hr_error *err);
+
+/* Shows each of a layer's `chosen` experts to `visit`, likewise without counting. */
+typedef bool hr_visit_fn(void *user, uint32_t layer, const hr_expert *expert, hr_error *err);
+bool hr_cache_visit(hr_cache *cache, uint32_t layer, const bool *chosen, hr_visit_fn *visit,
+                    void *user, hr_error *err);
 
 /* Opens a request, and starts reading the experts that are absent. */
 void hr_cache_request(hr_cache *cache, const hr_demand *demand);
@@ -93,5 +115,25 @@ void hr_cache_release(hr_cache *cache, uint32_t id);
 
 /* Closes the request, however far it got. Fails if one of its reads did. */
 bool hr_cache_finish(hr_cache *cache, hr_error *err);
+
+/* ---- Beneath a card ------------------------------------------------------------------------ */
+
+/* Locks the slots in use, and some more. The card must outlive the cache. Not during a pass. */
+void hr_cache_lock(hr_cache *cache, hr_card *card);
+
+/* Every expert has its slot, so no slot is ever written again. */
+bool hr_cache_is_whole(const hr_cache *cache);
+
+/* An expert that is in memory. Unless the cache is whole, the next request may overwrite it. */
+bool hr_cache_peek(const hr_cache *cache, size_t index, hr_expert *expert);
+
+/* For what never comes to a request: the rows that chose an expert, and peeks that were used. */
+void hr_cache_count_hits(hr_cache *cache, size_t hits);
+void hr_cache_count_uses(hr_cache *cache, size_t index, uint32_t uses);
+
+/* Rule 7. If an expert that is lowered is absent and worth keeping, and there is `room` to say
+ * where, it gets a slot and the result is true: the caller then writes it, before any other call. */
+void hr_cache_lift(hr_cache *cache, size_t index);
+bool hr_cache_lower(hr_cache *cache, size_t index, hr_expert *room);
 
 #endif

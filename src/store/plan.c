@@ -2,7 +2,7 @@
 
 enum {
     LEAST_CONTEXT = 2048,   /* that a plan settles for when the user named none */
-    RESIDENT_BATCH = 1024,  /* larger ones gain little once each expert has dozens of rows */
+    RESIDENT_BATCH = 1024,  /* on a CPU, larger ones gain little once experts have dozens of rows */
     STREAMING_BATCH = 4096, /* a batch reads nearly every expert, so few large ones win */
 };
 
@@ -36,14 +36,16 @@ static bool has_room_for_tables(const hr_needs *needs, const hr_plan *plan, size
 static bool refuse(const hr_needs *needs, const hr_plan *plan, hr_error *err) {
     const char *or_context = needs->context > LEAST_CONTEXT ? ", or lower --ctx" : "";
     hr_size_text have = hr_size(plan->budget), need = hr_size(plan->least_budget);
+    const char *memory = needs->of_card ? "the card's memory" : "memory";
+    const char *flag = needs->of_card ? "--vram" : "--mem";
     if (plan->automatic)
         return hr_fail(err, HR_ERROR_MEMORY,
-                       "only %s of memory is available and this model needs %s; close other "
-                       "programs, or insist with --mem %s%s",
-                       have.text, need.text, need.text, or_context);
+                       "only %s of %s is available and this model needs %s; close other "
+                       "programs, or insist with %s %s%s",
+                       have.text, memory, need.text, flag, need.text, or_context);
     return hr_fail(err, HR_ERROR_MEMORY,
-                   "a memory budget of %s is too small for this model; use --mem %s or more%s",
-                   have.text, need.text, or_context);
+                   "a %s budget of %s is too small for this model; use %s %s or more%s",
+                   needs->of_card ? "VRAM" : "memory", have.text, flag, need.text, or_context);
 }
 
 bool hr_make_plan(const hr_needs *needs, uint64_t budget, bool automatic, hr_plan *plan,
@@ -75,7 +77,7 @@ bool hr_make_plan(const hr_needs *needs, uint64_t budget, bool automatic, hr_pla
     plan->resident = spare >= missing;
     size_t room = least_batch_bytes + (plan->resident ? spare - missing : spare / 2);
     if (needs->cache_full) room = HR_MAX(room, least_batch_bytes + spare / 16);
-    uint32_t rows = plan->resident ? RESIDENT_BATCH : STREAMING_BATCH;
+    uint32_t rows = plan->resident && !needs->of_card ? RESIDENT_BATCH : STREAMING_BATCH;
     plan->batch = needs->batch ? largest_batch(needs, needs->batch, least_batch_bytes + spare)
                                : largest_batch(needs, rows, room);
     plan->holds_tables = has_room_for_tables(needs, plan, least_pool);

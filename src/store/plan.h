@@ -27,6 +27,7 @@ typedef struct hr_needs {
     uint32_t trained_context;
     uint32_t sessions;
     uint32_t context, batch; /* as the user asked; 0 leaves them to the plan */
+    bool of_card;            /* the budget is --vram */
 } hr_needs;
 
 typedef struct hr_plan {

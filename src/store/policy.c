@@ -100,13 +100,13 @@ const bool *hr_policy_kept(const hr_policy *policy) {
     return policy->kept;
 }
 
-static void set_kept(hr_policy *p, size_t index, bool kept) {
-    layer_state *l = &p->layers[index / p->experts];
-    int change = kept - p->kept[index];
-    p->kept[index] = kept;
+void hr_policy_keep(hr_policy *policy, size_t index, bool kept) {
+    layer_state *l = &policy->layers[index / policy->experts];
+    int change = kept - policy->kept[index];
+    policy->kept[index] = kept;
     l->kept += (uint32_t)change;
     l->coldest = UNKNOWN;
-    p->groups[l->group].kept += (size_t)change;
+    policy->groups[l->group].kept += (size_t)change;
 }
 
 /* ---- Worth --------------------------------------------------------------------------------- */
@@ -163,7 +163,7 @@ static void age_skipped_layers(hr_policy *p, uint32_t next) {
         remember(p, &(hr_demand){.layer = l, .rows = 1});
 }
 
-void hr_policy_note(hr_policy *policy, const hr_demand *demand) {
+void hr_policy_observe(hr_policy *policy, const hr_demand *demand) {
     assert(demand->rows && demand->layer < policy->layer_count);
     if (policy->kind == HR_POLICY_LEARN) {
         age_skipped_layers(policy, demand->layer);
@@ -173,11 +173,20 @@ void hr_policy_note(hr_policy *policy, const hr_demand *demand) {
     policy->layer = demand->layer;
     policy->rows = demand->rows;
     policy->demands++;
-    for (size_t i = 0; i < demand->count; i++) {
-        size_t index = (size_t)demand->layer * policy->experts + demand->ids[i];
-        if (policy->kind == HR_POLICY_LRU) policy->worth[index] = (double)policy->demands + 1;
-        set_kept(policy, index, true);
-    }
+    double *worth = &policy->worth[(size_t)demand->layer * policy->experts];
+    for (size_t i = 0; policy->kind == HR_POLICY_LRU && i < demand->count; i++)
+        worth[demand->ids[i]] = (double)policy->demands + 1;
+    policy->layers[demand->layer].coldest = UNKNOWN;
+}
+
+void hr_policy_note(hr_policy *policy, const hr_demand *demand) {
+    hr_policy_observe(policy, demand);
+    for (size_t i = 0; i < demand->count; i++)
+        hr_policy_keep(policy, (size_t)demand->layer * policy->experts + demand->ids[i], true);
+}
+
+double hr_policy_worth(const hr_policy *policy, size_t index) {
+    return policy->worth[index];
 }
 
 /* A profile gives an order but no rates, so these fall evenly from twice the mean to none. */
@@ -187,7 +196,7 @@ void hr_policy_seed(hr_policy *policy, size_t index, float standing) {
         policy->histories[index].rate[s] = rate;
     policy->worth[index] = rate;
     policy->layers[index / policy->experts].tokens = SEED_TOKENS;
-    set_kept(policy, index, true);
+    hr_policy_keep(policy, index, true);
 }
 
 /* ---- Eviction ------------------------------------------------------------------------------ */
@@ -213,8 +222,7 @@ static size_t coldest_of(hr_policy *p, uint32_t layer) {
     return first + (size_t)l->coldest;
 }
 
-bool hr_policy_evict(hr_policy *policy, uint32_t group, size_t *index) {
-    if (policy->groups[group].kept <= room(policy, &policy->groups[group])) return false;
+bool hr_policy_coldest(hr_policy *policy, uint32_t group, size_t *index) {
     bool by_turn = policy->kind == HR_POLICY_LEARN && policy->demands;
     double least = INFINITY;
     for (uint32_t wait = policy->layer_count; wait; wait--) {
@@ -226,6 +234,13 @@ bool hr_policy_evict(hr_policy *policy, uint32_t group, size_t *index) {
         least = promise;
         *index = candidate;
     }
-    set_kept(policy, *index, false);
+    return policy->groups[group].kept;
+}
+
+bool hr_policy_evict(hr_policy *policy, uint32_t group, size_t *index) {
+    if (policy->groups[group].kept <= room(policy, &policy->groups[group]) ||
+        !hr_policy_coldest(policy, group, index))
+        return false;
+    hr_policy_keep(policy, *index, false);
     return true;
 }

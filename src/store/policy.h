@@ -41,6 +41,13 @@ void hr_policy_seed(hr_policy *policy, size_t index, float standing);
  * experts that only pass through and for guesses: at least a row's routes. */
 bool hr_policy_evict(hr_policy *policy, uint32_t group, size_t *index);
 
+/* For a caller that decides for itself what is kept. To observe is to note and keep nothing. */
+void hr_policy_observe(hr_policy *policy, const hr_demand *demand);
+void hr_policy_keep(hr_policy *policy, size_t index, bool kept);
+double hr_policy_worth(const hr_policy *policy, size_t index);
+/* The kept expert that would go first. False if the group keeps none. */
+bool hr_policy_coldest(hr_policy *policy, uint32_t group, size_t *index);
+
 /* By index. It lives as long as the policy. */
 const bool *hr_policy_kept(const hr_policy *policy);
 

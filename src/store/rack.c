@@ -67,8 +67,10 @@ size_t hr_rack_reads(const hr_rack *rack, const hr_entry *entry, hr_read reads[H
     return count;
 }
 
-void hr_rack_view(const hr_rack *rack, const hr_entry *entry, hr_matrix parts[HR_EXPERT_PARTS]) {
+void hr_rack_view(const hr_rack *rack, const hr_entry *entry, hr_expert *expert) {
     const hr_slot_shape *shape = &rack->shape;
+    hr_matrix *parts = expert->part;
+    expert->locked = entry->slot < rack->slots + rack->locked;
     for (size_t part = 0; part < HR_EXPERT_PARTS; part++) {
         parts[part] = (hr_matrix){.layout = shape->layout[part]};
         for (size_t p = 0; p < hr_types[shape->layout[part].type].planes; p++) {
@@ -78,6 +80,31 @@ void hr_rack_view(const hr_rack *rack, const hr_entry *entry, hr_matrix parts[HR
                                    (entry->place[r].offset - first_sector);
         }
     }
+}
+
+/* ---- Locking, in stretches of whole slots: no move may span two ----------------------------- */
+
+static size_t stretch_slots(const hr_rack *rack) {
+    return hr_div_up(64 * HR_MIB, rack->shape.bytes);
+}
+
+static void unlock_past(hr_rack *rack, size_t slots) {
+    while (rack->locked > slots) {
+        rack->locked = (rack->locked - 1) / stretch_slots(rack) * stretch_slots(rack);
+        rack->card->unlock(rack->card, memory_of(rack, rack->slots + rack->locked));
+    }
+}
+
+void hr_rack_lock(hr_rack *rack, hr_card *card) {
+    size_t stretch = stretch_slots(rack);
+    size_t wanted = HR_MIN(hr_round_up(rack->used + stretch, stretch), rack->limit);
+    if (rack->locked >= wanted) return;
+    rack->card = card;
+    unlock_past(rack, rack->locked / stretch * stretch);
+    for (size_t slots; (slots = HR_MIN(wanted - rack->locked, stretch)); rack->locked += slots)
+        if (!card->lock(card, memory_of(rack, rack->slots + rack->locked),
+                        slots * rack->shape.bytes))
+            return;
 }
 
 /* ---- Slots --------------------------------------------------------------------------------- */
@@ -99,6 +126,7 @@ static void turn_out(hr_slot *slot) {
 }
 
 void hr_rack_free(hr_rack *rack) {
+    unlock_past(rack, 0);
     while (rack->used)
         turn_out(&rack->slots[--rack->used]);
     hr_pages_unmap(rack->memory, mapped_bytes(rack));
@@ -146,6 +174,7 @@ bool hr_rack_take(hr_rack *rack, hr_entry *entry) {
 }
 
 void hr_rack_shrink(hr_rack *rack) {
+    unlock_past(rack, rack->limit);
     hr_slot *first = rack->slots + rack->limit, *end = rack->slots + rack->used;
     for (hr_slot *slot = first; slot < end; slot++) {
         if (slot->spare) turn_out(slot);
@@ -159,6 +188,6 @@ void hr_rack_shrink(hr_rack *rack) {
         move_in(rack, below, slot->holder);
         slot->holder = NULL;
     }
-    rack->used = rack->limit;
-    hr_pages_trim(rack->memory, mapped_bytes(rack), rack->used * rack->shape.bytes);
+    rack->used = HR_MIN(rack->used, rack->limit);
+    hr_pages_trim(rack->memory, mapped_bytes(rack), rack->limit * rack->shape.bytes);
 }

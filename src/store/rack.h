@@ -23,6 +23,7 @@ typedef struct hr_entry {
     bool pinned;   /* by the open request */
     bool expected; /* by the last guess */
     bool early;    /* a guess read it, and nobody has asked for it since */
+    bool lifted;
 } hr_entry;
 
 typedef struct hr_slot {
@@ -45,6 +46,8 @@ typedef struct hr_rack {
     size_t experts, least;        /* the most and the fewest slots that make sense */
     size_t used, limit, reserved; /* used <= limit <= reserved */
     uint8_t *memory;
+    hr_card *card;
+    size_t locked; /* the first slots; they are resident, used or not */
     hr_slot *slots;
     TAILQ_HEAD(, hr_slot) spares; /* the first goes first */
 } hr_rack;
@@ -65,6 +68,8 @@ void hr_rack_free(hr_rack *rack);
  * none may be pinned or loading. */
 void hr_rack_shrink(hr_rack *rack);
 
+void hr_rack_lock(hr_rack *rack, hr_card *card);
+
 /* Gives an absent expert a new or a spare slot. False if there is none. */
 bool hr_rack_take(hr_rack *rack, hr_entry *entry);
 void hr_rack_set_spare(hr_rack *rack, hr_slot *slot, bool spare);
@@ -74,6 +79,6 @@ void hr_rack_vacate(hr_rack *rack, hr_entry *entry);
 
 /* For an expert with a slot: the reads that bring it, and its matrices once they have. */
 size_t hr_rack_reads(const hr_rack *rack, const hr_entry *entry, hr_read reads[HR_RANGES]);
-void hr_rack_view(const hr_rack *rack, const hr_entry *entry, hr_matrix parts[HR_EXPERT_PARTS]);
+void hr_rack_view(const hr_rack *rack, const hr_entry *entry, hr_expert *expert);
 
 #endif

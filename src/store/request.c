@@ -153,6 +153,7 @@ void hr_cache_guess(hr_cache *cache, const uint32_t *ids, size_t count) {
     bool known[HR_MAX_EXPERTS];
     memcpy(known, hr_cache_kept(cache, cache->layer + 1), cache->experts * sizeof *known);
     for (size_t i = 0; i < count; i++) {
+        known[ids[i]] |= entry_at(cache, cache->layer + 1, ids[i])->lifted;
         if (!known[ids[i]]) cache->guessed.ids[cache->guessed.put++] = ids[i];
         known[ids[i]] = true;
     }
@@ -186,6 +187,7 @@ void hr_pager_open(hr_cache *cache, uint32_t layer, const uint32_t *ids, size_t 
     cache->error.status = HR_OK;
     for (size_t i = 0; i < count; i++) {
         hr_entry *e = entry_at(cache, layer, ids[i]);
+        if (e->lifted) continue;
         set_pinned(cache, e, true);
         cache->awaited += e->presence == HR_LOADING;
         if (e->presence == HR_CACHED) cache->ready.ids[cache->ready.put++] = ids[i];
@@ -198,12 +200,14 @@ static size_t count_demand(hr_cache *cache, const hr_demand *demand) {
     size_t misses = 0;
     for (size_t i = 0; i < demand->count; i++) {
         hr_entry *e = entry_at(cache, demand->layer, demand->ids[i]);
-        misses += e->presence == HR_ABSENT || e->early;
+        e->uses += demand->uses[i];
+        if (e->lifted) continue;
+        bool missed = e->presence == HR_ABSENT || e->early;
+        misses += missed;
+        cache->counts.hits += !missed;
         cache->counts.good_guesses += e->presence != HR_ABSENT && e->early;
         e->early = false;
-        e->uses += demand->uses[i];
     }
-    cache->counts.hits += demand->count - misses;
     cache->counts.misses += misses;
     return misses;
 }
@@ -215,7 +219,11 @@ void hr_cache_request(hr_cache *cache, const hr_demand *demand) {
     cache->rows = demand->rows;
     hr_pager_open(cache, demand->layer, demand->ids, demand->count);
     if (cache->trace) hr_trace_add(cache->trace, demand, &cache->error);
-    hr_policy_note(cache->policy, demand);
+    hr_policy_observe(cache->policy, demand);
+    for (size_t i = 0; i < demand->count; i++) {
+        const hr_entry *e = entry_at(cache, demand->layer, demand->ids[i]);
+        if (!e->lifted) hr_policy_keep(cache->policy, (size_t)(e - cache->entries), true);
+    }
     hr_pager_evict(cache, cache->rack_of[demand->layer]);
     advance(cache, false);
 }
@@ -224,8 +232,7 @@ bool hr_cache_take(hr_cache *cache, bool wait, hr_expert *expert) {
     advance(cache, wait);
     if (!is_waiting(&cache->ready) || cache->error.status) return false;
     expert->id = cache->ready.ids[cache->ready.taken++];
-    hr_rack_view(cache->rack_of[cache->layer], entry_at(cache, cache->layer, expert->id),
-                 expert->part);
+    hr_rack_view(cache->rack_of[cache->layer], entry_at(cache, cache->layer, expert->id), expert);
     return true;
 }
 
@@ -245,4 +252,28 @@ bool hr_cache_finish(hr_cache *cache, hr_error *err) {
     cache->trial.open = false;
     if (cache->error.status && err) *err = cache->error;
     return !cache->error.status;
+}
+
+/* ---- Rule 7 -------------------------------------------------------------------------------- */
+
+void hr_cache_lift(hr_cache *cache, size_t index) {
+    hr_entry *e = &cache->entries[index];
+    const hr_rack *rack = rack_of(cache, e);
+    e->lifted = true;
+    if (rack->limit < rack->experts) hr_policy_keep(cache->policy, index, false);
+    review(cache, e);
+}
+
+bool hr_cache_lower(hr_cache *cache, size_t index, hr_expert *room) {
+    hr_entry *e = &cache->entries[index];
+    hr_rack *rack = rack_of(cache, e);
+    e->lifted = false;
+    if (!e->slot && !room) return false;
+    hr_policy_keep(cache->policy, index, true);
+    review(cache, e);
+    hr_pager_evict(cache, rack);
+    if (e->slot || !hr_policy_kept(cache->policy)[index] || !hr_rack_take(rack, e)) return false;
+    e->presence = HR_CACHED;
+    e->early = false;
+    return hr_cache_peek(cache, index, room);
 }

@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include "base/pages.h"
+#include "store/lift.h"
 
 bool hr_store_add_files(hr_store *store, const hr_source *source, uint32_t *first, hr_error *err) {
     *first = store->files;
@@ -26,7 +27,19 @@ bool hr_store_open(hr_store *store, const hr_source *source, const hr_catalogue 
     return store->cache;
 }
 
+static void leave_card(hr_store *store) {
+    if (!store->vram) return;
+    hr_vram_unload(store->vram);
+    hr_weights_lower(&store->weights);
+    hr_weights_lower(&store->tables);
+    if (store->weights.arena) store->card->unlock(store->card, store->weights.arena);
+    if (store->lifted) store->card->free(store->card, store->lifted);
+    store->lifted = NULL;
+}
+
 void hr_store_close(hr_store *store) {
+    leave_card(store);
+    hr_vram_destroy(store->vram);
     hr_cache_destroy(store->cache);
     hr_row_cache_destroy(store->ngrams);
     hr_weights_free(&store->weights);
@@ -41,6 +54,7 @@ bool hr_store_set_pool(hr_store *store, size_t bytes, hr_error *err) {
 }
 
 void hr_store_unload(hr_store *store) {
+    leave_card(store);
     hr_weights_unload(&store->weights);
     hr_weights_unload(&store->tables);
     hr_cache_resize(store->cache, hr_cache_get_sizes(store->cache).least);
@@ -59,10 +73,13 @@ static void set_lent(hr_store *store, size_t bytes) {
     hr_cache_resize(store->cache, store->pool - bytes);
 }
 
+static bool displaces_experts(const hr_store *store, size_t more) {
+    if (store->vram) return !hr_vram_holds_all(store->vram);
+    return store->lent + hr_cache_get_sizes(store->cache).full + more > store->pool;
+}
+
 void hr_store_shed(hr_store *store, size_t more) {
-    size_t wanted = hr_cache_get_sizes(store->cache).full + more;
-    while (store->shed && store->lent + wanted > store->pool &&
-           store->shed(store->shed_user, false))
+    while (store->shed && displaces_experts(store, more) && store->shed(store->shed_user, false))
         ;
 }
 
@@ -93,6 +110,17 @@ void hr_store_repay(hr_store *store, void *memory, size_t bytes) {
     if (!memory) return;
     hr_pages_unmap(memory, bytes);
     set_lent(store, store->lent - hr_loan_bytes(bytes));
+}
+
+uint8_t *hr_store_borrow_vram(hr_store *store, size_t bytes, hr_error *err) {
+    uint8_t *memory;
+    while (!(memory = hr_vram_lend(store->vram, bytes)) && !store->modest && reclaim_any(store))
+        ;
+    if (!memory)
+        hr_set_error(err, HR_ERROR_MEMORY,
+                     "the card's budget has no room for another %s; raise --vram or end a session",
+                     hr_size(bytes).text);
+    return memory;
 }
 
 bool hr_store_borrow_weights(hr_store *store, hr_weights *weights, hr_error *err) {

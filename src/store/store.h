@@ -6,6 +6,7 @@
 #include "store/plan.h"
 #include "store/rows.h"
 #include "store/table.h"
+#include "store/vram.h"
 
 /* What look-ahead runs to guess at a layer's experts. */
 typedef struct hr_router {
@@ -29,6 +30,11 @@ typedef struct hr_store {
     hr_router routers[HR_MAX_LAYERS]; /* of the trunk */
     hr_route_bias bias;
     size_t pool, lent; /* the cache has the difference, and never less than its minimum */
+
+    /* With a card: its pool, and where its part of `weights` and `tables` lies. */
+    hr_card *card;
+    hr_vram *vram;
+    uint8_t *lifted;
 
     /* If set, repays some loan that can be spared when a new one finds no room. False if none. */
     bool (*reclaim)(void *user);
@@ -62,6 +68,9 @@ size_t hr_loan_bytes(size_t bytes);
 /* Zeroed, sector-aligned memory at the expert cache's expense. Not during an expert request. */
 void *hr_store_borrow(hr_store *store, size_t bytes, hr_error *err);
 void hr_store_repay(hr_store *store, void *memory, size_t bytes);
+
+/* The same from the card's pool, but not zeroed. Repay it with hr_vram_repay. */
+uint8_t *hr_store_borrow_vram(hr_store *store, size_t bytes, hr_error *err);
 
 /* Loads weights on the same terms, and unloads them. */
 bool hr_store_borrow_weights(hr_store *store, hr_weights *weights, hr_error *err);

@@ -40,14 +40,9 @@ static bool read_rows(const hr_tensor *tensor, hr_reader *reader, const hr_token
     return true;
 }
 
-bool hr_table_rows(const hr_weight *table, hr_reader *reader, const hr_token *ids, size_t count,
+bool hr_table_read_rows(const hr_weight *table, hr_reader *reader, const hr_token *ids, size_t count,
                    uint8_t *scratch, float *out, hr_error *err) {
     size_t cols = table->tensor.layout.cols;
-    if (!hr_table_on_disk(table)) {
-        for (size_t i = 0; i < count; i++)
-            hr_decode_row(&table->matrix, (size_t)ids[i], out + i * cols);
-        return true;
-    }
     for (size_t i = 0; i < count; i += ROWS_AT_ONCE)
         if (!read_rows(&table->tensor, reader, ids + i, HR_MIN(count - i, ROWS_AT_ONCE), scratch,
                        out + i * cols, err))

@@ -36,6 +36,19 @@ static size_t decoded_span(const hr_weight *weight) {
     return hr_round_up(((size_t)layout->rows + 1) * layout->cols * sizeof(float), HR_SECTOR);
 }
 
+static size_t arena_span(const hr_weight *weight) {
+    size_t bytes = decoded_span(weight);
+    for (hr_plane plane = 0; plane < HR_PLANES; plane++)
+        bytes += plane_span(&weight->tensor, plane);
+    return weight->home == HR_IN_VRAM ? 0 : bytes;
+}
+
+void hr_weights_set_home(hr_weights *weights, hr_weight *weight, hr_home home) {
+    weights->bytes -= arena_span(weight);
+    weight->home = home;
+    weights->bytes += arena_span(weight);
+}
+
 hr_weight *hr_weights_add(hr_weights *weights, const hr_tensor *tensor, hr_weight_use use,
                           hr_error *err) {
     hr_weight *weight = hr_alloc(1, sizeof *weight, err);
@@ -48,9 +61,7 @@ hr_weight *hr_weights_add(hr_weights *weights, const hr_tensor *tensor, hr_weigh
         weight->matrix.layout = (hr_layout){HR_F32, HR_F32, stored.cols, stored.rows};
 
     if (!weights->first) weights->bytes = HR_PLANE_SLACK;
-    for (hr_plane plane = 0; plane < HR_PLANES; plane++)
-        weights->bytes += plane_span(tensor, plane);
-    weights->bytes += decoded_span(weight);
+    weights->bytes += arena_span(weight);
     *(weights->last ? &weights->last->next : &weights->first) = weight;
     weights->last = weight;
     return weight;
@@ -104,6 +115,7 @@ bool hr_weights_load(hr_weights *weights, hr_reader *reader, hr_meter *meter, hr
     uint8_t *at = weights->arena;
     for (hr_weight *weight = weights->first; weight; weight = weight->next) {
         const hr_tensor *tensor = &weight->tensor;
+        if (weight->home == HR_IN_VRAM) continue;
         for (hr_plane p = 0; p < hr_types[tensor->layout.type].planes; p++) {
             weight->matrix.plane[p] = at + tensor->place[p].offset % HR_SECTOR;
             read_plane(&l, tensor->place[p], hr_plane_bytes(&tensor->layout, p), at);
@@ -119,10 +131,8 @@ bool hr_weights_load(hr_weights *weights, hr_reader *reader, hr_meter *meter, hr
     }
     at = weights->arena;
     for (hr_weight *weight = weights->first; weight; weight = weight->next) {
-        for (hr_plane plane = 0; plane < HR_PLANES; plane++)
-            at += plane_span(&weight->tensor, plane);
-        if (weight->use != HR_AS_STORED) decode(weight, (float *)at);
-        at += decoded_span(weight);
+        at += arena_span(weight);
+        if (weight->use != HR_AS_STORED) decode(weight, (float *)(at - decoded_span(weight)));
     }
     return true;
 }

@@ -15,8 +15,12 @@ typedef enum hr_weight_use {
     HR_AS_TRANSPOSED, /* the same, with rows and columns exchanged */
 } hr_weight_use;
 
+typedef enum hr_home { HR_IN_RAM, HR_IN_BOTH, HR_IN_VRAM } hr_home;
+
 typedef struct hr_weight {
-    hr_matrix matrix; /* the planes are NULL until loaded */
+    hr_matrix matrix;                 /* the planes are NULL until loaded */
+    const uint8_t *lifted[HR_PLANES]; /* the same in a card's memory, each aligned */
+    hr_home home;                     /* only what is HR_AS_STORED can do without RAM */
     hr_tensor tensor;
     hr_weight_use use;
     char name[48]; /* as its family declared it, for taps */
@@ -27,7 +31,8 @@ typedef struct hr_weight {
 typedef struct hr_weights {
     hr_weight *first, *last;
     uint8_t *arena;
-    size_t bytes; /* of the arena */
+    size_t bytes;    /* of the arena */
+    uint8_t *lifted; /* where a card has its part */
 } hr_weights;
 
 /* Counts the bytes of a load for the caller's progress bar. */
@@ -46,6 +51,9 @@ static inline const float *hr_floats(const hr_weight *weight) {
 
 hr_weight *hr_weights_add(hr_weights *weights, const hr_tensor *tensor, hr_weight_use use,
                           hr_error *err);
+
+/* While none is loaded. */
+void hr_weights_set_home(hr_weights *weights, hr_weight *weight, hr_home home);
 
 /* What the meter will count. */
 uint64_t hr_weights_file_bytes(const hr_weights *weights);

@@ -17,3 +17,5 @@ list(TRANSFORM wrapped REPLACE "^WRAP\\([^,]+, ([A-Za-z0-9_]+),.*" "LINKER:--wra
 target_link_options(test_runtime_faults PRIVATE ${wrapped})
 target_compile_options(test_runtime_faults PRIVATE -fno-builtin)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS faulty_system.h)
+
+set_tests_properties(backend/cuda PROPERTIES SKIP_RETURN_CODE 77)

@@ -43,14 +43,6 @@ size_t hr_cpu_page_bytes(const hr_cpu *cpu, const hr_attention_shape *shape) {
     return shape->kv_heads * hr_head_bytes(cpu, shape->head_size);
 }
 
-/* A layer that lends has no ring: its borrowers come to a batch's first rows after its last. */
-uint32_t hr_cpu_ring_pages(const hr_geometry *g, uint32_t layer) {
-    if (g->mixer[layer] != HR_MIXER_SLIDING) return 0;
-    for (uint32_t other = layer + 1; other < g->layers; other++)
-        if (hr_lender(g, other) == layer) return 0;
-    return (uint32_t)hr_div_up(g->sliding.window + HR_RING_SLACK, HR_PAGE);
-}
-
 static uint32_t sees_behind(const run_job *job, uint32_t query) {
     return job->run->position + query / job->group + !job->op->drafts;
 }

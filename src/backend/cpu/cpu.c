@@ -44,6 +44,12 @@ static void copy(hr_backend *backend, void *to, const void *from, size_t bytes) 
         memset(to, 0, bytes);
 }
 
+static bool download(hr_backend *backend, void *to, const void *from, size_t bytes, hr_error *err) {
+    (void)err;
+    copy(backend, to, from, bytes);
+    return true;
+}
+
 /* A matrix-vector product is the fastest reader that we have, and the one that matters. */
 static double bandwidth(hr_backend *backend, hr_type type, void *memory, size_t bytes) {
     enum { COLS = 2048, TRIES = 4, FILLER = 0x3c }; /* as a float of any width, a modest number */
@@ -70,17 +76,36 @@ static double bandwidth(hr_backend *backend, hr_type type, void *memory, size_t 
     return (double)hr_layout_bytes(&matrix.layout) / best;
 }
 
+typedef struct embed_job {
+    const hr_cpu *cpu;
+    const hr_weight *table;
+    const hr_token *tokens;
+    float scale;
+    hr_buffer out;
+} embed_job;
+
+static void embed_row(const void *argument, uint32_t row) {
+    const embed_job *job = argument;
+    float *out = hr_row(job->out, row);
+    if (!hr_table_on_disk(job->table))
+        hr_decode_row(&job->table->matrix, (size_t)job->tokens[row], out);
+    job->cpu->kernels.scale(out, out, job->scale, NULL, job->out.width);
+}
+
 static void embed(hr_pass *pass, const hr_weight *table, float scale, hr_buffer out) {
     const hr_cpu *cpu = hr_cpu_of(pass);
     size_t mark = pass->used;
     uint8_t *scratch = hr_pass_take(pass, hr_table_scratch(table, out.rows), HR_SECTOR);
     pass->used = mark;
     if (!hr_pass_live(pass)) return;
-    if (hr_table_on_disk(table)) hr_pass_enter(pass, HR_PHASE_DISK);
-    float *rows = hr_row(out, 0);
-    if (hr_table_rows(table, cpu->store->reader, pass->batch.tokens, out.rows, scratch, rows,
-                      &pass->error))
-        cpu->kernels.scale(rows, rows, scale, NULL, (size_t)out.rows * out.width);
+    if (hr_table_on_disk(table)) {
+        hr_pass_enter(pass, HR_PHASE_DISK);
+        if (!hr_table_read_rows(table, cpu->store->reader, pass->batch.tokens, out.rows, scratch,
+                                hr_row(out, 0), &pass->error))
+            return;
+    }
+    hr_cpu_rows(cpu, out.rows, out.width, embed_row,
+                &(embed_job){cpu, table, pass->batch.tokens, scale, out});
 }
 
 static void keep_wanted(hr_pass *pass, hr_buffer rows) {
@@ -90,14 +115,13 @@ static void keep_wanted(hr_pass *pass, hr_buffer rows) {
 
 static void check(hr_pass *pass, hr_buffer rows, int layer) {
     if (!hr_pass_live(pass)) return;
-    if (hr_cpu_of(pass)->kernels.finite(hr_row(rows, 0), (size_t)rows.rows * rows.width)) return;
-    const char *advice = "the model's weights are probably corrupt; download them again";
-    if (layer == HR_NO_LAYER)
-        hr_set_error(&pass->error, HR_ERROR_NUMERIC, "NaN or infinity in the output head: %s",
-                     advice);
-    else
-        hr_set_error(&pass->error, HR_ERROR_NUMERIC, "NaN or infinity, first in layer %d: %s%s",
-                     layer, advice, hr_cpu_of(pass)->halves ? ", or try --kv f32" : "");
+    if (!hr_cpu_of(pass)->kernels.finite(hr_row(rows, 0), (size_t)rows.rows * rows.width))
+        hr_pass_not_finite(pass, layer, hr_cpu_of(pass)->halves);
+}
+
+/* Each op is done when it returns. */
+static void nothing(hr_pass *pass) {
+    (void)pass;
 }
 
 static const float *fetch(hr_pass *pass, hr_buffer rows) {
@@ -112,11 +136,11 @@ static void destroy(hr_backend *backend) {
 static void lay_out_state(hr_cpu *cpu, const hr_geometry *g, const hr_backend_options *options) {
     hr_state_layout *layout = &cpu->backend.state;
     cpu->hidden_offset = layout->recurrent_bytes;
-    layout->recurrent_bytes += hr_cpu_hidden_bytes(cpu, options->hidden_width);
+    layout->recurrent_bytes += hr_hidden_ring_bytes(cpu->draft, options->hidden_width);
     for (uint32_t layer = 0; layer < g->layers + options->draft_layer; layer++) {
         if (hr_lender(g, layer) != layer) continue;
         bool delta = g->mixer[layer] == HR_MIXER_DELTA;
-        uint32_t ring = cpu->ring_pages[layer] = hr_cpu_ring_pages(g, layer);
+        uint32_t ring = cpu->ring_pages[layer] = hr_ring_pages(g, layer);
         size_t *end = delta || ring ? &layout->recurrent_bytes : &layout->page_bytes;
         layout->offset[layer] = *end;
         *end += delta ? hr_cpu_recurrent_bytes(cpu, &g->delta)
@@ -125,7 +149,7 @@ static void lay_out_state(hr_cpu *cpu, const hr_geometry *g, const hr_backend_op
                     : HR_MAX(ring, 1) * hr_cpu_page_bytes(cpu, hr_attention_of(g, layer));
     }
     cpu->ngram_offset = layout->recurrent_bytes;
-    layout->recurrent_bytes += hr_cpu_ngram_bytes(g);
+    layout->recurrent_bytes += hr_ngram_ring_bytes(g);
 }
 
 static bool check_kv(const hr_geometry *g, hr_kv_types kv, hr_error *err) {
@@ -170,7 +194,9 @@ hr_backend *hr_cpu_backend(const hr_geometry *geometry, hr_store *store,
                                 .release = release,
                                 .copy = copy,
                                 .upload = copy,
-                                .download = copy,
+                                .download = download,
+.begin = nothing,
+.finish = nothing,
                                 .bandwidth = bandwidth,
                                 .embed = embed,
                                 .project = hr_cpu_project,

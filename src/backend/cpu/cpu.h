@@ -118,16 +118,16 @@ void hr_cpu_delta(hr_pass *pass, const hr_delta *op);
 void hr_cpu_route(hr_pass *pass, uint32_t layer, hr_buffer logits, bool renormalise,
                   hr_routes routes);
 void hr_cpu_experts(hr_pass *pass, const hr_experts *op);
+/* The same inside the caller's request. Routes whose id is op->count are another device's, and
+ * experts without any stay pinned. */
+void hr_cpu_requested_experts(hr_pass *pass, const hr_experts *op);
 
 void hr_cpu_keep_hidden(hr_pass *pass, hr_buffer rows, bool wanted_only);
 void hr_cpu_hidden_before(hr_pass *pass, hr_buffer rows, hr_buffer out);
 void hr_cpu_likeliest(hr_pass *pass, const hr_shortlist *op);
 
-size_t hr_cpu_hidden_bytes(const hr_cpu *cpu, uint32_t width);
 size_t hr_cpu_page_bytes(const hr_cpu *cpu, const hr_attention_shape *shape);
 size_t hr_cpu_sparse_page_bytes(const hr_cpu *cpu, const hr_geometry *g);
-size_t hr_cpu_ngram_bytes(const hr_geometry *g);
-uint32_t hr_cpu_ring_pages(const hr_geometry *g, uint32_t layer);
 size_t hr_cpu_recurrent_bytes(const hr_cpu *cpu, const hr_delta_shape *shape);
 
 #endif

@@ -3,18 +3,9 @@
 
 #include "backend/cpu/cpu.h"
 
-/* A draft's rows, the one that it follows, and the one before. */
-static size_t ring_rows(const hr_cpu *cpu) {
-    return cpu->draft + 2;
-}
-
-size_t hr_cpu_hidden_bytes(const hr_cpu *cpu, uint32_t width) {
-    return hr_round_up(ring_rows(cpu) * width * sizeof(float), 64);
-}
-
 static float *ring_row(const hr_cpu *cpu, const hr_run *run, uint32_t position, uint32_t width) {
     return (float *)(run->state->recurrent + cpu->hidden_offset) +
-           position % ring_rows(cpu) * width;
+           position % hr_hidden_ring_rows(cpu->draft) * width;
 }
 
 void hr_cpu_keep_hidden(hr_pass *pass, hr_buffer rows, bool wanted_only) {

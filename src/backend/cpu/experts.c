@@ -93,7 +93,7 @@ static uint32_t sort_pairs(const layer_job *job) {
         chosen += job->start[id] > 0;
         if (id) job->start[id] += job->start[id - 1];
     }
-    job->start[op->count] = pairs;
+    job->start[op->count] = pairs; /* another device's come last */
     for (uint32_t pair = pairs; pair--;) {
         job->sorted_as[pair] = --job->start[ids[pair]];
         job->row_of[job->sorted_as[pair]] = pair / routes;
@@ -123,8 +123,9 @@ static void gather_wave(hr_pass *pass, layer_job *job) {
     while (job->expert_count < WAVE_EXPERTS && job->routed.used + rows <= job->routed.gate.rows) {
         hr_expert *e = &job->experts[job->expert_count];
         if (!hr_cache_take(cache, job->member_count == 0, e)) break;
-        job->expert_count++;
         uint32_t first = job->start[e->id], count = job->start[e->id + 1] - first;
+        if (!count) continue;
+        job->expert_count++;
         join_wave(job, &job->routed, &e->part[HR_GATE], &e->part[HR_UP], &e->part[HR_DOWN],
                   job->row_of + first, hr_buffer_rows(job->results, first, count));
     }
@@ -197,6 +198,7 @@ static void sum_piece(const void *argument, uint32_t piece) {
         memset(hr_row(op->out, row) + at, 0,
                HR_MIN(op->out.width - at, SUM_COLUMNS) * sizeof(float));
     for (size_t i = 0; i < routes + (op->shared != NULL); i++) {
+        if (i < routes && hr_route_ids(op->routes, row)[i] == op->count) continue;
         size_t result = i < routes ? job->sorted_as[row * routes + i] : op->out.rows * routes + row;
         float weight = i < routes ? hr_row(op->routes.weights, row)[i]
                                   : hr_sigmoid(*hr_row(op->shared_gate, row));
@@ -207,30 +209,48 @@ static void sum_piece(const void *argument, uint32_t piece) {
     }
 }
 
-void hr_cpu_experts(hr_pass *pass, const hr_experts *op) {
+static bool prepare(hr_pass *pass, layer_job *job) {
     size_t mark = pass->used;
-    layer_job job = {.cpu = hr_cpu_of(pass), .op = op};
-    take_scratch(pass, &job);
+    take_scratch(pass, job);
     pass->used = mark;
-    uint32_t rows = op->out.rows;
-    if (!hr_pass_live(pass) || !rows) return;
+    return hr_pass_live(pass) && job->op->out.rows;
+}
 
+static void run_waves(hr_pass *pass, layer_job *job) {
+    const hr_experts *op = job->op;
+    hr_cpu_guess(pass, &job->guess);
+    hr_cpu_fill(job->cpu, &op->input, &job->operands);
+    if (op->shared)
+        join_wave(job, &job->shared, &op->shared[HR_GATE]->matrix, &op->shared[HR_UP]->matrix,
+                  &op->shared[HR_DOWN]->matrix, NULL,
+                  hr_buffer_rows(job->results, job->results.rows - op->out.rows, op->out.rows));
+    for (gather_wave(pass, job); job->member_count; gather_wave(pass, job))
+        run_wave(pass, job);
+}
+
+static void sum_rows(const layer_job *job) {
+    const hr_experts *op = job->op;
+    hr_cpu_rows(job->cpu, op->out.rows * (uint32_t)hr_div_up(op->out.width, SUM_COLUMNS),
+                (size_t)SUM_COLUMNS * op->routes.ids.width, sum_piece, job);
+}
+
+void hr_cpu_experts(hr_pass *pass, const hr_experts *op) {
+    layer_job job = {.cpu = hr_cpu_of(pass), .op = op};
+    if (!prepare(pass, &job)) return;
     hr_cache *cache = job.cpu->store->cache;
-    hr_demand demand = {op->layer, rows, sort_pairs(&job), job.chosen, job.uses};
+    hr_demand demand = {op->layer, op->out.rows, sort_pairs(&job), job.chosen, job.uses};
     hr_phase phase = hr_pass_enter(pass, HR_PHASE_DISK);
     hr_cache_request(cache, &demand);
     hr_pass_enter(pass, phase);
-    hr_cpu_guess(pass, &job.guess);
-
-    hr_cpu_fill(job.cpu, &op->input, &job.operands);
-    if (op->shared)
-        join_wave(&job, &job.shared, &op->shared[HR_GATE]->matrix, &op->shared[HR_UP]->matrix,
-                  &op->shared[HR_DOWN]->matrix, NULL,
-                  hr_buffer_rows(job.results, job.results.rows - rows, rows));
-    for (gather_wave(pass, &job); job.member_count; gather_wave(pass, &job))
-        run_wave(pass, &job);
-    if (hr_cache_finish(cache, &pass->error))
-        hr_cpu_rows(job.cpu, rows * (uint32_t)hr_div_up(op->out.width, SUM_COLUMNS),
-                    (size_t)SUM_COLUMNS * op->routes.ids.width, sum_piece, &job);
+    run_waves(pass, &job);
+    if (hr_cache_finish(cache, &pass->error)) sum_rows(&job);
     if (job.tapped && hr_pass_live(pass)) tap_layer(pass, &job);
+}
+
+void hr_cpu_requested_experts(hr_pass *pass, const hr_experts *op) {
+    layer_job job = {.cpu = hr_cpu_of(pass), .op = op};
+    if (!prepare(pass, &job)) return;
+    sort_pairs(&job);
+    run_waves(pass, &job);
+    sum_rows(&job);
 }

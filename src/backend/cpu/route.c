@@ -42,12 +42,6 @@ static void pick(const picker *p, uint32_t row, uint32_t *ids, uint32_t k) {
 }
 
 /* A prompt reads most experts whatever it prefers, so a bias would cost quality and save little. */
-static bool holds_prompt(const hr_batch *batch) {
-    for (uint32_t i = 0; i < batch->run_count; i++)
-        if (batch->runs[i].rows > HR_DECODE_ROWS) return true;
-    return false;
-}
-
 static picker picker_for(const hr_pass *pass, uint32_t layer, hr_buffer logits) {
     const hr_cpu *cpu = hr_cpu_of(pass);
     picker p = {.logits = logits, .bias = cpu->store->bias};
@@ -55,7 +49,7 @@ static picker picker_for(const hr_pass *pass, uint32_t layer, hr_buffer logits) 
     if (!cpu->kernels.finite(hr_row(logits, 0), count))
         for (size_t i = 0; i < count; i++)
             hr_row(logits, 0)[i] = NAN; /* a NaN that loses every comparison would go unseen */
-    else if (p.bias.rest > 0 && !holds_prompt(&pass->batch))
+    else if (p.bias.rest > 0 && !hr_batch_holds_prompt(&pass->batch))
         p.kept = hr_cache_kept(cpu->store->cache, layer);
     return p;
 }
@@ -105,7 +99,8 @@ void hr_cpu_prepare_guess(hr_pass *pass, const hr_experts *op, hr_guess *guess) 
 
 void hr_cpu_guess(hr_pass *pass, const hr_guess *guess) {
     const hr_cpu *cpu = hr_cpu_of(pass);
-    uint32_t width = guess->router ? hr_cache_look_ahead(cpu->store->cache) : 0;
+    bool able = guess->router && guess->router->weight->home != HR_IN_VRAM;
+    uint32_t width = able ? hr_cache_look_ahead(cpu->store->cache) : 0;
     if (!width) return;
     hr_phase phase = hr_pass_enter(pass, HR_PHASE_ROUTE);
     hr_cpu_fill(cpu, &guess->input, &guess->operands);

@@ -32,12 +32,6 @@ static void norm_stream(const void *argument, uint32_t task) {
          job->op->epsilon);
 }
 
-static void activate(const void *argument, uint32_t row) {
-    const mix_job *job = argument;
-    float *low = hr_row(job->low, row);
-    job->cpu->kernels.sigmoid_gate(low, low, low, job->low.width);
-}
-
 static void average(const void *argument, uint32_t task) {
     const mix_job *job = argument;
     const hr_kernels *kernels = &job->cpu->kernels;
@@ -67,8 +61,7 @@ static void mix_tile(hr_pass *pass, const hr_hyper *op, uint32_t first, uint32_t
     if (hr_pass_live(pass))
         hr_cpu_rows(job.cpu, rows * job.count, op->out.width, norm_stream, &job);
     hr_cpu_project(pass, &(hr_input){.rows = job.normed}, down, op->inject ? 2 : 1);
-    if (hr_pass_live(pass)) hr_cpu_rows(job.cpu, rows, (size_t)4 * job.low.width, activate, &job);
-    hr_cpu_project(pass, &(hr_input){.rows = job.low},
+    hr_cpu_project(pass, &(hr_input){.rows = job.low, .gate = &job.low, .activation = HR_SIGMOID},
                    &(hr_projection){op->up, job.gates, 1, false}, 1);
     if (hr_pass_live(pass))
         hr_cpu_rows(job.cpu, rows * (uint32_t)hr_div_up(op->out.width, PIECE),
@@ -109,16 +102,6 @@ void hr_cpu_spread(hr_pass *pass, hr_buffer rows, const hr_buffer *shares, hr_bu
 }
 
 /* ---- N-gram features ----------------------------------------------------------------------- */
-
-/* The convolution's past inputs lie in a ring, by position, with room for rows to be forgotten. */
-static size_t ring_rows(const hr_ngram_shape *shape) {
-    return (size_t)(shape->conv - 1) * shape->order + HR_RING_SLACK;
-}
-
-size_t hr_cpu_ngram_bytes(const hr_geometry *g) {
-    if (!g->ngram.order) return 0;
-    return hr_round_up(ring_rows(&g->ngram) * g->streams * g->width * sizeof(float), 64);
-}
 
 /* The ids of the table's rows for the batch's first `rows` rows, in scratch. */
 static const uint32_t *hash_batch(hr_pass *pass, const hr_ngram_shape *shape, uint32_t rows) {
@@ -177,7 +160,7 @@ static void gate_value(const void *argument, uint32_t task) {
 
 static float *ring_row(const feature_job *job, size_t position) {
     return (float *)(job->run->state->recurrent + job->cpu->ngram_offset) +
-           position % ring_rows(job->op->shape) * job->op->key.width;
+           position % hr_ngram_ring_rows(job->op->shape) * job->op->key.width;
 }
 
 static void convolve_piece(const void *argument, uint32_t task) {
@@ -209,7 +192,7 @@ void hr_cpu_add_ngrams(hr_pass *pass, const hr_ngram_features *op) {
     for (; job.run < pass->batch.runs + pass->batch.run_count; job.run++) {
         size_t rows = job.run->rows;
         hr_cpu_rows(job.cpu, job.run->rows * pieces, (size_t)4 * PIECE, convolve_piece, &job);
-        for (size_t row = rows - HR_MIN(rows, ring_rows(op->shape)); row < rows; row++)
+        for (size_t row = rows - HR_MIN(rows, hr_ngram_ring_rows(op->shape)); row < rows; row++)
             memcpy(ring_row(&job, job.run->position + row),
                    hr_row(op->key, job.run->first_row + row), op->key.width * sizeof(float));
     }

@@ -30,7 +30,7 @@ static int open_rig(void **state) {
     for (uint32_t i = 0; i < r.experts / 2; i++)
         odd[i] = 2 * i + 1;
     assert_ok(hr_store_set_pool(&r.store, hr_cache_get_sizes(r.store.cache).full - 1, &err) &&
-                  hr_cache_fill(r.store.cache, odd, r.experts / 2, &(hr_meter){0}, &err),
+                  hr_cache_fill(r.store.cache, odd, r.experts / 2, false, &(hr_meter){0}, &err),
               err);
     r.backend = hr_cpu_backend(g, &r.store, &(hr_backend_options){.threads = 1}, &err);
     assert_ok(r.backend, err);

@@ -1,0 +1,28 @@
+# Whether to build the CUDA back end, and for which cards.
+set(HEADRACE_CUDA auto CACHE STRING "auto: if nvcc is there; on; off; or emulated, for tests")
+set(CMAKE_CUDA_STANDARD 17)
+set(CMAKE_CXX_STANDARD 17)
+
+if(HEADRACE_CUDA STREQUAL "emulated")
+  enable_language(CXX)
+elseif(HEADRACE_CUDA)
+  find_program(HEADRACE_NVCC nvcc PATHS /usr/local/cuda/bin /opt/cuda/bin)
+  set(version 0)
+  if(HEADRACE_NVCC)
+    execute_process(COMMAND ${HEADRACE_NVCC} --version OUTPUT_VARIABLE version)
+    string(REGEX REPLACE ".*release ([0-9.]+).*" "\\1" version "${version}")
+  endif()
+  if(version VERSION_GREATER_EQUAL 12.8)
+    # Code for one major version runs on its later minor ones, and the last is compiled by the
+    # driver for cards that are newer still.
+    set(CMAKE_CUDA_ARCHITECTURES "75-real;80-real;90-real;100-real;120" CACHE STRING "")
+    set(CMAKE_CUDA_COMPILER ${HEADRACE_NVCC})
+    set(CMAKE_CUDA_RUNTIME_LIBRARY None)
+    enable_language(CUDA)
+    set(CMAKE_CUDA_FLAGS_RELEASE -O2)
+  elseif(NOT HEADRACE_CUDA STREQUAL "auto")
+    message(FATAL_ERROR "HEADRACE_CUDA needs nvcc 12.8 or later")
+  elseif(HEADRACE_NVCC)
+    message(WARNING "nvcc ${version} is older than 12.8, so this build is for the CPU alone")
+  endif()
+endif()

@@ -1,0 +1,211 @@
+/* Keys and values on the card, and what attention's kernels share.
+ *
+ * A layer's part of a page is [KV head][position], and each entry is a key and then a value. Either
+ * is padded to a multiple of 8 values: floats, or a stream of codes and then their scale. A ring
+ * is a few such pages. A long run would overrun its ring, so its own entries first go into fresh
+ * pages, by row, and only the last of them into the ring afterwards.
+ */
+#ifndef HR_CUDA_HEADS_CUH
+#define HR_CUDA_HEADS_CUH
+
+#include "backend/cuda/kernel.cuh"
+
+constexpr uint32_t PAGE = HR_PAGE_TOKENS;
+
+struct vector_format {
+    hr_kv_type type;
+    uint32_t bits, at, scale_at; /* in the entry */
+    int8_t levels[16];
+    float top_level;
+
+    __device__ bool is_coded() const {
+        return type >= HR_KV_Q8;
+    }
+
+    /* Values 8 * chunk and on. */
+    __device__ void load(const uint8_t *entry, uint32_t chunk, float (&x)[8]) const {
+        const uint8_t *from = entry + at + chunk * bits;
+        if (type == HR_KV_F16) return unpack_halves(*(const uint4 *)from, x);
+        if (type == HR_KV_F32) {
+            float4 a = ((const float4 *)from)[0], b = ((const float4 *)from)[1];
+            x[0] = a.x, x[1] = a.y, x[2] = a.z, x[3] = a.w, x[4] = b.x, x[5] = b.y, x[6] = b.z, x[7] = b.w;
+            return;
+        }
+        uint2 bytes = type == HR_KV_Q8 ? uint2{((const uint32_t *)from)[0], ((const uint32_t *)from)[1]}
+                                       : look_up(from);
+        float scale = *(const float *)(entry + scale_at);
+        UNROLL
+        for (int i = 0; i < 8; i++)
+            x[i] = scale * (float)(int8_t)((i < 4 ? bytes.x : bytes.y) >> i % 4 * 8);
+    }
+
+    __device__ uint2 look_up(const uint8_t *from) const {
+        uint32_t nibbles = 0;
+        if (bits == 4) {
+            nibbles = *(const uint32_t *)from;
+        } else {
+            uint32_t codes = from[0] | from[1] << 8 | (bits == 3 ? from[2] << 16 : 0);
+            UNROLL
+            for (uint32_t i = 0; i < 8; i++)
+                nibbles |= (codes >> i * bits & ((1 << bits) - 1)) << 4 * i;
+        }
+        const uint32_t(&words)[4] = *(const uint32_t(*)[4])levels;
+        return {::look_up(words, nibbles), ::look_up(words, nibbles >> 16)};
+    }
+};
+
+struct kv_cache {
+    vector_format key, value;
+    uint32_t size, kv_heads, entry_bytes, ring_pages;
+    size_t offset;
+    uint8_t *fresh; /* or NULL */
+
+    __host__ __device__ uint32_t page_bytes() const {
+        return kv_heads * PAGE * entry_bytes;
+    }
+    __device__ uint32_t within(uint32_t position, uint32_t kv_head) const {
+        return (kv_head * PAGE + position % PAGE) * entry_bytes;
+    }
+    __device__ uint8_t *lasting(const hr_cuda_run &run, uint32_t position, uint32_t kv_head) const {
+        uint32_t page = position / PAGE;
+        return (ring_pages ? run.recurrent + page % ring_pages * page_bytes() : run.pages[page]) +
+               offset + within(position, kv_head);
+    }
+    __device__ uint8_t *entry(const hr_cuda_run &run, uint32_t position, uint32_t kv_head) const {
+        if (!fresh || position < run.position) return lasting(run, position, kv_head);
+        uint32_t row = run.first_row + position - run.position;
+        return fresh + (size_t)(row / PAGE) * page_bytes() + within(row, kv_head);
+    }
+};
+
+kv_cache cache_for(hr_kv_types types, uint32_t kv_heads, uint32_t size);
+
+/* What one row of queries sees. */
+struct sight {
+    hr_cuda_run run;
+    uint32_t position, first, end;
+};
+
+/* A softmax over some positions, not yet divided by its sum: the values, then the largest score and
+ * the sum. They lie [row][head][split]. */
+__host__ __device__ inline uint32_t partial_floats(uint32_t size) {
+    return round_up(size, 8) + 4;
+}
+
+struct attention_job {
+    kv_cache cache;
+    hr_cuda_batch batch; /* without runs, every row sees every row's fresh entry */
+    hr_buffer q, out;
+    uint32_t heads, window;
+    bool gated, borrows, drafts;
+
+    /* Of sparse attention: each row's blocks, once it has more than `kept`. */
+    const uint32_t *chosen;
+    uint32_t block, kept;
+
+    /* Of one launch. */
+    uint32_t first_row, rows, splits;
+    float *partials;
+
+    __host__ __device__ uint32_t group() const {
+        return heads / cache.kv_heads;
+    }
+    __device__ float *query(uint32_t row, uint32_t head) const {
+        return row_of(q, row) + head * cache.size * (gated ? 2 : 1);
+    }
+    __device__ float *partial(uint32_t row, uint32_t head, uint32_t split) const {
+        return partials +
+               (((size_t)(row - first_row) * heads + head) * splits + split) * partial_floats(cache.size);
+    }
+    __device__ sight sight_of(uint32_t row) const {
+        if (!batch.runs) return {{}, row, 0, q.rows};
+        hr_cuda_row r = batch.rows[borrows ? batch.wanted[row] : row];
+        hr_cuda_run run = batch.runs[r.run];
+        uint32_t position = drafts ? run.length : r.position, behind = position + !drafts;
+        if (!window) return {run, position, 0, behind};
+        return {run, position, max(behind, window) - window, behind + r.ahead};
+    }
+};
+
+/* For a job whose queries are ready and whose entries are in place. */
+size_t partials_needed(const hr_cuda *cuda, const attention_job &job);
+void attend_splits(const hr_pass *pass, attention_job job, uint32_t first_row, uint32_t rows);
+/* The rows are one run's. False, with nothing done, if the card cannot do that for this shape. */
+bool attend_tiles(const hr_pass *pass, attention_job job, uint32_t first_row, uint32_t rows);
+void combine_partials(const hr_pass *pass, const attention_job &job);
+
+/* Takes the scratch; then norms and turns the queries, and appends the keys and values. */
+attention_job begin_attention(hr_pass *pass, const hr_attention *op);
+/* Attends with every row, each in the faster way. */
+void attend_all(const hr_pass *pass, const attention_job &job, uint32_t end_row);
+
+/* ---- One vector in shared memory, by a whole block. Each ends with a barrier. --------------- */
+
+struct rotation {
+    float frequency[HR_MAX_HEAD_SIZE / 2], gain;
+    uint32_t pairs;
+    bool adjacent;
+};
+
+inline rotation rotation_of(const hr_attention_shape *shape) {
+    rotation r = {{}, shape->rope_gain, shape->rope_size / 2, shape->rope_adjacent};
+    memcpy(r.frequency, shape->rope_frequency, r.pairs * sizeof(float));
+    return r;
+}
+
+/* Pads it with zeros. `norm` may be NULL. */
+__device__ inline void load_vector(float *x, const float *from, uint32_t size, bool norms,
+                                   const float *norm, float epsilon) {
+    __syncthreads();
+    float by = norms ? block_inverse_rms(from, size, epsilon) : 1;
+    EACH_THREAD (d, round_up(size, 8))
+        x[d] = d < size ? from[d] * by * (norm ? norm[d] : 1) : 0;
+    __syncthreads();
+}
+
+__device__ inline void turn(float *x, const rotation &r, uint32_t position) {
+    EACH_THREAD (i, r.pairs) {
+        float sine, cosine;
+        sincosf((float)position * r.frequency[i], &sine, &cosine);
+        float &a = x[r.adjacent ? 2 * i : i], &b = x[r.adjacent ? 2 * i + 1 : i + r.pairs];
+        float old = a;
+        a = (old * cosine - b * sine) * r.gain;
+        b = (old * sine + b * cosine) * r.gain;
+    }
+    __syncthreads();
+}
+
+/* The two steps of hr_kv_rotate. */
+__device__ inline void flip_and_shrink(float *x, uint32_t size) {
+    EACH_THREAD (i, size) {
+        uint64_t bits = HR_KV_SIGN_SEED;
+        for (uint32_t word = 0; word <= i / 32; word++)
+            bits = bits * HR_KV_SIGN_FACTOR + HR_KV_SIGN_STEP;
+        x[i] *= (bits >> (32 + i % 32) & 1 ? -1 : 1) / sqrtf((float)(size & -size));
+    }
+    __syncthreads();
+}
+
+__device__ inline void hadamard(float *x, uint32_t size) {
+    for (uint32_t gap = 1; gap < (size & -size); gap *= 2) {
+        EACH_THREAD (pair, size / 2) {
+            uint32_t i = pair / gap * 2 * gap + pair % gap;
+            float a = x[i], b = x[i + gap];
+            x[i] = a + b, x[i + gap] = a - b;
+        }
+        __syncthreads();
+    }
+}
+
+/* As floats. */
+__device__ inline void store_floats(const vector_format &f, uint8_t *entry, const float *x,
+                                    uint32_t size) {
+    EACH_THREAD (pair, round_up(size, 8) / 2) {
+        if (f.type == HR_KV_F16)
+            ((uint32_t *)(entry + f.at))[pair] = pack_halves(x[2 * pair], x[2 * pair + 1]);
+        else
+            ((float2 *)(entry + f.at))[pair] = {x[2 * pair], x[2 * pair + 1]};
+    }
+}
+
+#endif
