@@ -192,7 +192,7 @@ typedef struct hr_stats {
     uint64_t good_guesses;      /* those that were then needed; they count as misses too */
     uint64_t media_encoded;     /* pictures, and windows of sound, that went through a tower */
     uint64_t vram_hits;         /* among expert_hits; the others were in RAM */
-    uint64_t peak_vram_bytes;   /* by the driver's count of free memory */
+    uint64_t peak_vram_bytes;   /* ours, and the allowance for the driver's */
 } hr_stats;
 
 HR_API void hr_model_get_stats(const hr_model *model, hr_stats *stats);
@@ -257,7 +257,7 @@ typedef struct hr_step {
 HR_API bool hr_sessions_step(const hr_step steps[], size_t count, hr_error *err);
 
 /* One value a vocabulary entry, following the last token fed. Valid until the session changes.
- * NULL for a new or rewound session, until it is fed a token. */
+ * NULL for a new or rewound session, until it is fed a token. A `pick` must use its argument. */
 HR_API const float *hr_session_logits(const hr_session *session);
 
 HR_API size_t hr_session_length(const hr_session *session);

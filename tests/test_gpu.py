@@ -21,7 +21,7 @@ FAMILIES = {
     "flash-next": ["--preset", "flash-tiny"],
     "gemma4": ["--preset", "gemma-tiny"],
 }
-COMMON = "--ctx", 256, "--threads", 2
+COMMON = "--ctx", 256, "--threads", 2, "--batch", 32
 PROMPT, DECODED = 24, 12
 
 
@@ -41,7 +41,7 @@ class Subject:
 
     def evaluate(self, *options):
         out, tokens = self.folder / "logits.npy", self.folder / "tokens"
-        tokens.write_text(" ".join(str(i * i % 251) for i in range(PROMPT + DECODED)))
+        tokens.write_text(" ".join(str(i * 911 % 2000) for i in range(PROMPT + DECODED)))
         words = "--tokens", tokens, "--prefill", PROMPT, "--logits-out", out
         report = self.report("eval", *words, *options)
         return np.load(out), report
@@ -66,7 +66,7 @@ def subject_for(headrace, model, folder):
     s.on_cpu, _ = s.evaluate("--device", "cpu")
     s.on_card, s.whole = s.evaluate("--device", "cuda")
     s.plan = s.report("inspect", "--device", "cuda", "--draft", "off")
-    room = s.plan["least_vram_bytes"] + s.plan["batch_bytes"] // 64 + s.plan["expert_bytes"] // 4
+    room = s.plan["least_vram_bytes"] + s.plan["expert_bytes"] // 4
     s.small_card = "--vram", room
     return s
 

@@ -248,7 +248,8 @@ struct hr_backend {
     void (*delta)(hr_pass *pass, const hr_delta *op);
 
     /* A softmax over the logits, of which the routes keep the largest; ties go to the lower id.
-     * The store's bias, if it has one, sways which are kept but not their weights. */
+     * The store's bias, if it has one, sways which are kept but not their weights. The routes
+     * may be unwritten until `experts`, which must be the next op. */
     void (*route)(hr_pass *pass, uint32_t layer, hr_buffer logits, bool renormalise,
                   hr_routes routes);
     void (*experts)(hr_pass *pass, const hr_experts *op);

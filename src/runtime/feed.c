@@ -44,11 +44,11 @@ static void fill_batch(hr_feed *f, uint32_t capacity) {
 }
 
 /* If the caller picks the drafted token, it joins the session, and so the next row counts too. */
-static void pick(hr_feed *f, hr_lane *lane) {
+static void pick(hr_feed *f, hr_lane *lane, const float *logits) {
     hr_session *session = lane->step.session;
     hr_stopwatch *watch = f->pass.stopwatch;
     double start = hr_now();
-    lane->picking = lane->step.pick(lane->step.user, session->logits, &lane->picked) &&
+    lane->picking = lane->step.pick(lane->step.user, logits, &lane->picked) &&
                     lane->accepted < lane->draft.count &&
                     lane->picked == lane->draft.tokens[lane->accepted];
     lane->accepted += lane->picking;
@@ -58,7 +58,20 @@ static void pick(hr_feed *f, hr_lane *lane) {
     watch->since += seconds;
 }
 
-static void deliver(hr_feed *f, uint32_t row, const float *logits) {
+/* A card makes a token in the time that the host takes to copy a few rows of logits. So a step that
+ * picks reads them where they were fetched to, and the session's copy stays on the card. */
+static void keep_logits(hr_feed *f, const hr_lane *lane, hr_buffer made, const float *fetched) {
+    hr_session *session = lane->step.session;
+    hr_backend *backend = f->model->backend;
+    session->has_logits = true;
+    session->logits_on_card = lane->picking && backend->card;
+    if (session->logits_on_card)
+        backend->copy(backend, session->card_logits, made.address, made.width * sizeof *fetched);
+    else
+        memcpy(session->logits, fetched, made.width * sizeof *fetched);
+}
+
+static void deliver(hr_feed *f, uint32_t row, hr_buffer made, const float *logits) {
     const hr_run *run = f->runs;
     while (row >= run->first_row + run->rows)
         run++;
@@ -66,9 +79,8 @@ static void deliver(hr_feed *f, uint32_t row, const float *logits) {
     hr_session *session = lane->step.session;
     size_t position = run->position + row - run->first_row;
     if (position + 1 == session->length) {
-        memcpy(session->logits, logits, f->model->geometry->vocabulary * sizeof *logits);
-        session->has_logits = true;
-        if (lane->picking) pick(f, lane);
+        keep_logits(f, lane, made, logits);
+        if (lane->picking) pick(f, lane, logits);
     }
     if (f->receive && position >= lane->length_before &&
         !f->receive(f->user, position - lane->length_before, logits))
@@ -112,12 +124,12 @@ static void run_batch(hr_feed *f) {
         size_t mark = pass->used;
         hr_buffer some = hr_buffer_rows(hidden, first, HR_MIN(hidden.rows - first, HR_HEAD_ROWS));
         if (for_tap_alone(f, first, some.rows)) continue;
-        const float *logits =
-            model->backend->fetch(pass, hr_network_head(&model->network, pass, some));
+        hr_buffer made = hr_network_head(&model->network, pass, some);
+        const float *logits = model->backend->fetch(pass, made);
         hr_pass_enter(pass, HR_PHASE_OTHER);
         check_files(f, &read_before);
         for (uint32_t i = 0; i < some.rows && hr_pass_live(pass); i++)
-            deliver(f, f->wanted[first + i], logits + (size_t)i * model->geometry->vocabulary);
+            deliver(f, f->wanted[first + i], hr_buffer_rows(made, i, 1), logits + (size_t)i * made.width);
         pass->used = mark;
     }
     model->backend->finish(pass);

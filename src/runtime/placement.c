@@ -93,7 +93,7 @@ bool hr_plan_card(hr_model *model, const hr_model_options *options, hr_needs *ne
     p->needs.opening_peak = 0;
     p->needs.cache_least = sizes.least;
     p->needs.cache_full = sizes.full;
-    p->needs.session = 2 * state->recurrent_bytes;
+    p->needs.session = 2 * state->recurrent_bytes + hr_loan_bytes(model->geometry->vocabulary * sizeof(float));
     p->needs.page = state->page_bytes;
     p->needs.of_card = true;
     if (!plan_vram(model, options->vram, err)) return false;

@@ -121,6 +121,12 @@ const char *hr_model_weight_type(const hr_model *model, size_t index, uint64_t *
     return NULL;
 }
 
+/* All of it is taken when the model loads. */
+static uint64_t vram_taken(const hr_model *model) {
+    const hr_placement *p = &model->placement;
+    return p->needs.process + p->needs.weights + hr_weights_lifted_bytes(&model->store.tables) + p->plan.pool;
+}
+
 void hr_model_get_stats(const hr_model *model, hr_stats *stats) {
     hr_cache_counts counts = hr_cache_get_counts(model->store.cache);
     hr_stats all = {.size = sizeof all,
@@ -128,7 +134,7 @@ void hr_model_get_stats(const hr_model *model, hr_stats *stats) {
                                   hr_row_cache_disk_bytes(model->store.ngrams),
                     .expert_hits = counts.hits + hr_vram_hits(model->store.vram),
                     .vram_hits = hr_vram_hits(model->store.vram),
-                    .peak_vram_bytes = model->store.card ? model->store.card->peak : 0,
+                    .peak_vram_bytes = model->store.lifted ? vram_taken(model) : 0,
                     .expert_misses = counts.misses,
                     .expert_guesses = counts.guesses,
                     .good_guesses = counts.good_guesses,

@@ -32,7 +32,9 @@ hr_session *hr_session_create(hr_model *model, hr_error *err) {
     session->model = model;
     hr_workspace_trim(model, HR_LEAST_BATCH);
     if (hr_state_init(&session->state, model->backend, err) &&
-        (session->logits = hr_store_borrow(&model->store, logits_bytes(model), err)))
+        (session->logits = hr_store_borrow(&model->store, logits_bytes(model), err)) &&
+        (!model->backend->card ||
+         (session->card_logits = model->backend->acquire(model->backend, logits_bytes(model), err))))
         return session;
     hr_session_destroy(session);
     return NULL;
@@ -51,12 +53,21 @@ void hr_session_destroy(hr_session *session) {
     count_pages(session, 0);
     hr_state_free(&session->state);
     hr_store_repay(&session->model->store, session->logits, logits_bytes(session->model));
+    hr_backend *backend = session->model->backend;
+    backend->release(backend, session->card_logits, logits_bytes(session->model));
     free(session->tokens);
     free(session);
 }
 
 const float *hr_session_logits(const hr_session *session) {
-    return session->has_logits ? session->logits : NULL;
+    hr_backend *backend = session->model->backend;
+    if (!session->has_logits) return NULL;
+    if (session->logits_on_card && session->model->busy) return NULL; /* it would spoil the pass's */
+    if (session->logits_on_card &&
+        !backend->download(backend, session->logits, session->card_logits, logits_bytes(session->model), NULL))
+        return NULL;
+    ((hr_session *)session)->logits_on_card = false;
+    return session->logits;
 }
 
 size_t hr_session_length(const hr_session *session) {

@@ -13,6 +13,9 @@ struct hr_session {
     size_t length, capacity;
     float *logits;
     bool has_logits;
+    /* With a card they are kept there, and fetched if anybody asks after the pass. */
+    uint8_t *card_logits;
+    bool logits_on_card;
     size_t pages_counted; /* in the model's kv_bytes */
     hr_media **items;     /* that its soft tokens may stand for */
     size_t item_count;

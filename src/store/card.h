@@ -16,7 +16,6 @@ struct hr_card {
     uint64_t available; /* to this process, the overhead included */
     uint64_t overhead;  /* the driver's context, code and graphs */
     size_t host_bytes;  /* the RAM that the back end will take; dry runs raise it */
-    uint64_t peak;      /* the most that the process was seen to hold */
 
     uint8_t *(*allocate)(hr_card *card, size_t bytes, hr_error *err);
     void (*free)(hr_card *card, uint8_t *memory);

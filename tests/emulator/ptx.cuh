@@ -13,6 +13,9 @@ struct alignas(4) __half2 {
     __half x, y;
 };
 
+#define __float2half_rn hr_to_f16
+#define __half2float hr_from_f16
+
 inline __half2 __floats2half2_rn(float x, float y) {
     return {hr_to_f16(x), hr_to_f16(y)};
 }
@@ -72,6 +75,12 @@ template <bool TRANSPOSE> [[gnu::noinline]] void load_matrices(uint32_t (&to)[4]
             c[i] += x.x * y.x + x.y * y.y;
         }
     }
+}
+
+inline uint32_t warp_max(uint32_t value) {
+    for (const auto &offer : emulator::exchange(&value, sizeof value))
+        value = max(value, offer[0]);
+    return value;
 }
 
 inline uint32_t pick_bytes(uint32_t low, uint32_t high, uint32_t selector) {

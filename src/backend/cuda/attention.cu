@@ -67,10 +67,13 @@ __device__ void store(const vector_format &f, uint8_t *entry, float *x, uint32_t
 /* A block for each row and vector: the queries, then the keys, then the values. */
 __global__ void __launch_bounds__(APPEND_THREADS) append(const append_job __grid_constant__ job) {
     __shared__ float x[HR_MAX_HEAD_SIZE];
-    enter();
+    let_next_start();
     const kv_cache &cache = job.all.cache;
     uint32_t row = blockIdx.x, size = cache.size;
     sight own = job.all.sight_of(row);
+    if (job.q_norm && row == 0 && blockIdx.y == 0) prefetch(job.q_norm, 4 * size, threadIdx.x, blockDim.x);
+    if (job.k_norm && row == 0 && blockIdx.y == 1) prefetch(job.k_norm, 4 * size, threadIdx.x, blockDim.x);
+    await_last();
     if (blockIdx.y < job.query_heads) {
         float *q = job.all.query(row, blockIdx.y);
         load_vector(x, q, size, job.q_norm, job.q_norm, job.epsilon);
@@ -130,11 +133,11 @@ struct reach {
 
 /* A block has one split, for up to HEADS queries that share their keys. For a tile of positions,
  * eight lanes score each key; then a warp for each query weighs the values. */
-template <int CHUNKS> /* of a value, for each lane */
+template <int CHUNKS, bool HALVES> /* CHUNKS of a value, for each lane */
 __global__ void __launch_bounds__(BLOCK) attend_split(const attention_job __grid_constant__ job) {
     __shared__ float scores[2][HEADS][TILE];
     __shared__ const uint8_t *entries[2][TILE];
-    enter();
+    let_next_start();
     const kv_cache &cache = job.cache;
     uint32_t row = job.first_row + blockIdx.x, turns = div_up(job.group(), HEADS);
     uint32_t kv_head = blockIdx.y / turns, chunks = div_up(cache.size, 8);
@@ -142,13 +145,20 @@ __global__ void __launch_bounds__(BLOCK) attend_split(const attention_job __grid
     uint32_t heads = min((kv_head + 1) * job.group() - first_head, HEADS);
     reach r(job, row);
     uint32_t start = blockIdx.z * r.split_length, end = min(start + r.split_length, r.count);
+    await_last();
     if (start >= end) return;
 
     /* [head][half of a chunk][chunk][4], so that neighbouring lanes read different banks */
     float *queries = (float *)dynamic_shared();
-    for (uint32_t d = lane(); warp() < heads && d < 8 * chunks; d += WARP)
-        queries[((warp() * 2 + d / 4 % 2) * chunks + d / 8) * 4 + d % 4] =
-            d < cache.size ? job.query(row, first_head + warp())[d] : 0;
+    const float *query = job.query(row, first_head + min(warp(), heads - 1));
+    float own[8 * CHUNKS];
+    UNROLL
+    for (uint32_t i = 0; i < 8 * CHUNKS; i++)
+        own[i] = i * WARP + lane() < cache.size ? query[i * WARP + lane()] : 0;
+    UNROLL
+    for (uint32_t i = 0; i < 8 * CHUNKS; i++)
+        if (uint32_t d = i * WARP + lane(); d < 8 * chunks)
+            queries[((warp() * 2 + d / 4 % 2) * chunks + d / 8) * 4 + d % 4] = own[i];
     __syncthreads();
 
     float top = -INFINITY, sum = 0, out[CHUNKS][8] = {};
@@ -157,22 +167,25 @@ __global__ void __launch_bounds__(BLOCK) attend_split(const attention_job __grid
         const uint8_t *entry = cache.entry(r.own.run, r.position(job, min(tile + at, end - 1)), kv_head);
         prefetch(entry, cache.entry_bytes, member, KEY_LANES);
         float dots[HEADS] = {};
-#pragma unroll 4
-        for (uint32_t chunk = member; chunk < chunks; chunk += KEY_LANES) {
-            float k[8];
-            cache.key.load(entry, chunk, k);
+        for (uint32_t first = member; first < chunks; first += 4 * KEY_LANES) {
+            float k[4][8];
             UNROLL
-            for (uint32_t h = 0; h < HEADS; h++) {
-                if (h >= heads) break;
+            for (uint32_t i = 0; i < 4; i++)
+                cache.key.load<HALVES>(entry, min(first + i * KEY_LANES, chunks - 1), k[i]);
+            UNROLL
+            for (uint32_t i = 0; i < 4 * HEADS; i++) {
+                uint32_t h = i / 4, chunk = first + i % 4 * KEY_LANES;
+                if (i % 8 == 0 && h >= heads) break;
+                if (chunk >= chunks) continue;
                 float4 a = ((const float4 *)queries)[2 * h * chunks + chunk];
                 float4 b = ((const float4 *)queries)[(2 * h + 1) * chunks + chunk];
-                dots[h] += a.x * k[0] + a.y * k[1] + a.z * k[2] + a.w * k[3] + b.x * k[4] +
-                           b.y * k[5] + b.z * k[6] + b.w * k[7];
+                const float *x = k[i % 4];
+                dots[h] += a.x * x[0] + a.y * x[1] + a.z * x[2] + a.w * x[3] + b.x * x[4] +
+                           b.y * x[5] + b.z * x[6] + b.w * x[7];
             }
         }
         UNROLL
         for (uint32_t h = 0; h < HEADS; h++) {
-            if (h >= heads) break;
             float score = team_sum(dots[h], KEY_LANES);
             if (member == h) scores[side][h][at] = tile + at < end ? score : -INFINITY;
         }
@@ -192,7 +205,7 @@ __global__ void __launch_bounds__(BLOCK) attend_split(const attention_job __grid
             float v[8][8];
             UNROLL
             for (uint32_t i = 0; i < 8; i++)
-                cache.value.load(entries[side][first + i / CHUNKS],
+                cache.value.load<HALVES>(entries[side][first + i / CHUNKS],
                                  min(i % CHUNKS * WARP + lane(), chunks - 1), v[i]);
             UNROLL
             for (uint32_t i = 0; i < 8; i++) {
@@ -218,9 +231,10 @@ __global__ void __launch_bounds__(BLOCK) attend_split(const attention_job __grid
 /* A block for each row and head. */
 __global__ void __launch_bounds__(BLOCK) combine(const attention_job __grid_constant__ job) {
     __shared__ float weights[MOST_SPLITS], x[HR_MAX_HEAD_SIZE];
-    enter();
+    let_next_start();
     uint32_t row = job.first_row + blockIdx.x, head = blockIdx.y, size = job.cache.size;
     reach r(job, row);
+    await_last();
     uint32_t splits = div_up(r.count, r.split_length), floats = partial_floats(size);
     const float *partials = job.partial(row, head, 0);
     float2 own = {-INFINITY, 0};
@@ -293,7 +307,9 @@ void attend_splits(const hr_pass *pass, attention_job job, uint32_t first_row, u
     job.first_row = first_row;
     job.rows = rows;
     job.splits = HR_MAX(HR_MIN(splits_of_all_rows(hr_cuda_of(pass), job) / rows, MOST_SPLITS), 1);
-    launch(pass, job.cache.size <= 8 * WARP ? attend_split<1> : attend_split<2>,
+    bool halves = job.cache.key.type == HR_KV_F16 && job.cache.value.type == HR_KV_F16;
+    launch(pass, job.cache.size <= 8 * WARP ? (halves ? attend_split<1, true> : attend_split<1, false>)
+                                            : (halves ? attend_split<2, true> : attend_split<2, false>),
            {{rows, blocks_a_split(job), job.splits}, BLOCK, 4 * HEADS * round_up(job.cache.size, 8)},
            job);
     combine_partials(pass, job);

@@ -5,7 +5,7 @@
 #include "backend/cuda/cuda.h"
 
 /* For code that is loaded later, for graphs, and for small allocations, which take 2 MiB each. */
-#define CARD_MARGIN (64 * HR_MIB)
+#define CARD_MARGIN (96 * HR_MIB)
 /* What the driver takes of RAM once kernels run. */
 #define HOST_MARGIN (96 * HR_MIB)
 
@@ -19,20 +19,12 @@ static bool succeeded(cudaError_t status) {
     return status == cudaSuccess;
 }
 
-void hr_cuda_note_peak(hr_cuda *cuda) {
-    size_t free_bytes, total;
-    if (!succeeded(cudaMemGetInfo(&free_bytes, &total))) return;
-    uint64_t taken = cuda->first_free - HR_MIN(free_bytes, cuda->first_free);
-    cuda->card.peak = HR_MAX(cuda->card.peak, cuda->card.overhead - CARD_MARGIN + taken);
-}
-
 static uint8_t *allocate(hr_card *card, size_t bytes, hr_error *err) {
     void *memory = NULL;
     cudaError_t status = cudaMalloc(&memory, HR_MAX(bytes, 1));
     if (!succeeded(status))
         hr_set_error(err, HR_ERROR_MEMORY, "the %s refused %s of memory (%s); lower --vram",
                      card->name, hr_size(bytes).text, cudaGetErrorString(status));
-    hr_cuda_note_peak(owner(card));
     return memory;
 }
 
@@ -121,19 +113,19 @@ static bool describe(hr_cuda *cuda, hr_error *err) {
 /* The driver tells what all processes hold. Of that, ours is at most a context: a stack for each
  * thread that the card can run, and some more. */
 static bool make_context(hr_cuda *cuda, hr_error *err) {
-    size_t total;
+    size_t free_bytes, total;
     struct cudaFuncAttributes kernel;
     cudaError_t status = cudaFuncGetAttributes(&kernel, hr_cuda_any_kernel());
-    if (status == cudaSuccess) status = cudaMemGetInfo(&cuda->first_free, &total);
+    if (status == cudaSuccess) status = cudaMemGetInfo(&free_bytes, &total);
     if (!succeeded(status))
         return hr_fail(err, HR_ERROR_DEVICE,
                        status == cudaErrorMemoryAllocation
                            ? "the %s (%s) is full; close the programs that use it (%s)"
                            : "this build cannot run on the %s (%s): %s",
                        cuda->name, cuda->isa, cudaGetErrorString(status));
-    size_t context = HR_MIN(total - cuda->first_free, (96 + 4 * cuda->multiprocessors) * HR_MIB);
+    size_t context = HR_MIN(total - free_bytes, (96 + 4 * cuda->multiprocessors) * HR_MIB);
     cuda->card.overhead = context + CARD_MARGIN;
-    cuda->card.available = context + cuda->first_free;
+    cuda->card.available = context + free_bytes;
     cuda->queue.overlaps = kernel.ptxVersion >= 90; /* older code would not wait its turn */
     return true;
 }

@@ -48,6 +48,14 @@ typedef struct hr_cuda_batch {
     const bool *favoured; /* [layers][experts]; NULL without a routing bias */
 } hr_cuda_batch;
 
+typedef struct hr_cuda_routing {
+    hr_buffer logits;
+    hr_routes routes;
+    const bool *favoured; /* the layer's, or NULL */
+    hr_route_bias bias;
+    bool renormalise;
+} hr_cuda_routing;
+
 /* Memory that grows when a pass needs more. */
 typedef struct hr_cuda_room {
     uint8_t *memory;
@@ -79,9 +87,14 @@ typedef struct hr_cuda {
     size_t cpu_bytes; /* the most that cpu_room was asked for */
     hr_cuda_batch batch;
     uint32_t serial;
+
+    /* Ops so small that they wait for the next one's kernel to do them on its way. */
+    hr_cuda_routing routing;
+    hr_buffer unchecked;
+    uint32_t unchecked_fault;
+
     uint8_t *tables;
     const uint8_t *table_of[HR_TYPE_COUNT];
-    size_t first_free; /* on the card, once its context was made */
 
     hr_kv_types kv;
     uint32_t draft;
@@ -101,8 +114,6 @@ void hr_cuda_close_card(hr_cuda *cuda);
 
 /* Zeroed, locked RAM that kernels can reach. Release it with cudaFreeHost. */
 void *hr_cuda_locked(hr_cuda *cuda, size_t bytes, hr_error *err);
-
-void hr_cuda_note_peak(hr_cuda *cuda);
 
 /* Later kernels wait for the card's moves so far. */
 void hr_cuda_follow_moves(hr_cuda *cuda);
@@ -164,6 +175,7 @@ void hr_cuda_columns(hr_pass *pass, hr_buffer to, uint32_t to_column, hr_buffer 
 void hr_cuda_cap(hr_pass *pass, hr_buffer rows, float limit);
 void hr_cuda_keep_wanted(hr_pass *pass, hr_buffer rows);
 void hr_cuda_check(hr_pass *pass, hr_buffer rows, int layer);
+void hr_cuda_check_now(const hr_pass *pass); /* what is unchecked */
 void hr_cuda_attend(hr_pass *pass, const hr_attention *op);
 void hr_cuda_attend_sparse(hr_pass *pass, const hr_attention *op);
 void hr_cuda_delta(hr_pass *pass, const hr_delta *op);

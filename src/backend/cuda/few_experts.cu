@@ -1,6 +1,7 @@
 /* A layer's experts for a few rows: gate, up and activation in one launch, down and the weighted
  * sum in another. Unless the card holds every expert, the courier's kernels go around those. */
 #include "backend/cuda/products.cuh"
+#include "backend/cuda/route.cuh"
 #include "backend/cuda/vectors.cuh"
 
 namespace {
@@ -20,46 +21,76 @@ struct experts_job {
     cut parts[2][HR_EXPERT_PARTS]; /* routed, shared */
     hr_activation activation;
     const uint8_t *pool;
-    const hr_spot *spots; /* by pair; or, with a `record` to keep, by id */
-    hr_post *record;
-    hr_buffer hidden; /* [rows][members] */
-    uint32_t up_rows, down_rows, down_stage_bytes;
+    hr_spot *spots; /* by pair; 0 for the CPU's */
 
-    /* NULL for the shared expert, whose planes are whole addresses; false if the CPU has it. */
-    __device__ bool find(uint32_t row, uint32_t member, const uint8_t *&slot) const {
-        slot = nullptr;
-        if (member == mix.routes.ids.width) return true;
-        uint32_t pair = row * mix.routes.ids.width + member;
-        hr_spot spot = spots[record ? mix.id(pair) : pair];
-        slot = pool + (size_t)spot * HR_CARD_UNIT;
-        return spot;
+    /* If the card holds every expert, the first kernel routes, and fills `spots`. */
+    const hr_spot *table; /* the layer's, or NULL */
+    hr_cuda_routing routing;
+    hr_post *record;
+
+    hr_buffer hidden; /* [rows][members] */
+    uint32_t up_rows, down_rows, up_stage_bytes, down_stage_bytes;
+
+    /* The shared expert's planes are whole addresses. */
+    __device__ const uint8_t *slot_at(hr_spot spot) const {
+        return spot ? pool + (size_t)spot * HR_CARD_UNIT : nullptr;
     }
 };
 
-/* A block has some rows of one member's gate and up. */
+/* By one warp. Each block routes for itself, as far as its own member. */
+__device__ hr_spot find_spot(const experts_job &job, uint32_t input, uint32_t member) {
+    uint32_t pair = input * job.mix.routes.ids.width + member;
+    if (!job.table) return job.spots[pair];
+    route_scratch &scratch = *(route_scratch *)(dynamic_shared() + job.up_stage_bytes);
+    pick_routes(job.routing, input, member + 1, scratch);
+    hr_spot spot = __ldg(job.table + scratch.ids[member]);
+    if (blockIdx.x == 0 && lane() == 0) {
+        job.spots[pair] = spot;
+        job.record->ids[pair] = scratch.ids[member];
+    }
+    return spot;
+}
+
+/* A block has some rows of one member's gate and up; one more block writes a row's routes. */
 __global__ void __launch_bounds__(BLOCK, 4) experts_up(const experts_job __grid_constant__ job) {
     __shared__ float totals[2][WARPS * MOST_ROWS], warp_squares[WARPS];
-    enter();
-    uint32_t member = blockIdx.y, input = blockIdx.z, routes = job.mix.routes.ids.width;
-    const cut *parts = job.parts[member == routes];
+    __shared__ hr_spot spot;
+    let_next_start();
+    uint32_t member = blockIdx.y, input = blockIdx.z;
+    bool is_shared = member == job.mix.routes.ids.width;
+    const cut *parts = job.parts[is_shared];
     uint32_t width = parts[HR_GATE].m.rows, first_row = blockIdx.x * WARPS * job.up_rows;
-    const uint8_t *slot;
-    if (first_row >= width || !job.find(input, member, slot)) return;
     uint32_t row = min(first_row + warp() * job.up_rows, width), rows = min(width - row, job.up_rows);
+    if (job.table && blockIdx.x + member == 0) prefetch(job.table, 4 * job.routing.logits.width, threadIdx.x, BLOCK);
+    await_last();
+    if (first_row >= width) {
+        if (job.table && blockIdx.x + 1 == gridDim.x && member + warp() == 0)
+            route_row(job.routing, input, *(route_scratch *)(dynamic_shared() + job.up_stage_bytes));
+        return;
+    }
+
+    float squares[1] = {};
+    if (warp() < WARPS - 1)
+        stage(job.input, input, 0, parts[HR_GATE].m, {dynamic_shared(), parts[HR_GATE].chunk},
+              threadIdx.x, BLOCK - WARP, squares);
+    else if (hr_spot found = is_shared ? 0 : find_spot(job, input, member); lane() == 0)
+        spot = found;
+    __syncthreads();
+    if (!spot && !is_shared) return;
+    const uint8_t *slot = job.slot_at(spot);
     prefetch_rows(in_slot(parts[HR_GATE].m, slot), row, rows);
     prefetch_rows(in_slot(parts[HR_UP].m, slot), row, rows);
 
-    float squares[1] = {};
     ROLLED
     for (uint32_t part = HR_GATE; part <= HR_UP; part++) {
         const matrix m = in_slot(parts[part].m, slot);
         staged_input x = {dynamic_shared(), parts[part].chunk};
-        bool staged = part == HR_UP && x.chunk >= m.cols && x.chunk == parts[HR_GATE].chunk &&
-                      is_float(m) == is_float(parts[HR_GATE].m);
+        bool staged = part == HR_GATE || (x.chunk >= m.cols && x.chunk == parts[HR_GATE].chunk &&
+                                          is_float(m) == is_float(parts[HR_GATE].m));
         if (!staged) squares[0] = 0;
         for (uint32_t origin = 0; origin < m.cols; origin += x.chunk) {
-            if (!staged) {
-                if (origin || part) __syncthreads();
+            if (origin || !staged) {
+                __syncthreads();
                 stage(job.input, input, origin, m, x, threadIdx.x, BLOCK, squares);
                 __syncthreads();
             }
@@ -86,8 +117,6 @@ __global__ void __launch_bounds__(BLOCK, 4) experts_up(const experts_job __grid_
     row_of(job.hidden, input * job.mix.members() + member)[first_row + threadIdx.x] =
         activate(factor * totals[HR_GATE][threadIdx.x], job.activation) * factor *
         totals[HR_UP][threadIdx.x];
-    if (job.record && blockIdx.x == 0 && threadIdx.x == 0 && member < routes)
-        job.record->ids[input * routes + member] = job.mix.id(input * routes + member);
 }
 
 /* A block has some columns of one row's result, and a warp for each member. */
@@ -100,21 +129,22 @@ __global__ void __launch_bounds__(MOST_DOWN_WARPS *WARP, 2)
     float *out = row_of(job.mix.out, input) + row;
     float sum = threadIdx.x < rows && !job.mix.overwrite ? out[threadIdx.x] : 0;
     for (uint32_t member = warp(); member < members; member += blockDim.x / WARP) {
-        const cut &part = job.parts[member == job.mix.routes.ids.width][HR_DOWN];
-        const uint8_t *slot;
+        bool is_shared = member == job.mix.routes.ids.width;
+        const cut &part = job.parts[is_shared][HR_DOWN];
+        hr_spot spot = is_shared ? 0 : job.spots[input * job.mix.routes.ids.width + member];
         float weight = job.mix.weight(input, member), unused[1] = {};
-        bool here = job.find(input, member, slot);
-        const matrix m = in_slot(part.m, slot);
         staged_input x = {dynamic_shared() + warp() * job.down_stage_bytes, part.chunk};
         product_input hidden = {job.hidden, nullptr, nullptr, 0, HR_SILU};
-        for (uint32_t origin = 0; here && origin < m.cols; origin += x.chunk) {
-            stage(hidden, input * members + member, origin, m, x, lane(), WARP, unused);
+        for (uint32_t origin = 0; origin < part.m.cols; origin += x.chunk) {
+            stage(hidden, input * members + member, origin, part.m, x, lane(), WARP, unused);
             __syncwarp();
-            multiply_rows<1>(m, {row, rows, origin, min(origin + x.chunk, m.cols), origin, part.team},
+            if (!spot && !is_shared) break;
+            multiply_rows<1>(in_slot(part.m, job.slot_at(spot)),
+                             {row, rows, origin, min(origin + x.chunk, part.m.cols), origin, part.team},
                              x, totals[member]);
             __syncwarp();
         }
-        if (lane() < rows) totals[member][lane()] = here ? weight * totals[member][lane()] : 0;
+        if (lane() < rows) totals[member][lane()] = spot || is_shared ? weight * totals[member][lane()] : 0;
     }
     __syncthreads();
     if (threadIdx.x >= rows) return;
@@ -127,6 +157,7 @@ __global__ void __launch_bounds__(MOST_DOWN_WARPS *WARP, 2)
 
 struct mail_job {
     mixture mix;
+    hr_cuda_routing routing;
     hr_buffer input;
     const uint32_t *serial;
     uint32_t layer, experts;
@@ -141,6 +172,10 @@ struct mail_job {
     float *rows;
     const float *sums;
 
+    /* The warps that route. */
+    __host__ __device__ uint32_t routers() const {
+        return HR_MIN(WARPS, (40 << 10) / route_scratch::bytes(routing));
+    }
     __device__ uint32_t pairs() const {
         return mix.out.rows * mix.routes.ids.width;
     }
@@ -161,8 +196,26 @@ template <typename T> __device__ inline T await_letter(const T &heading, uint32_
     return value;
 }
 
+/* By a block. A store between two loads would make the second wait. */
+__device__ inline void copy_floats(float *to, const float *from, uint32_t count) {
+    constexpr uint32_t AT_ONCE = 8;
+    for (uint32_t at = threadIdx.x; at < count; at += AT_ONCE * BLOCK) {
+        float x[AT_ONCE];
+        UNROLL
+        for (uint32_t i = 0; i < AT_ONCE; i++)
+            x[i] = from[min(at + i * BLOCK, count - 1)];
+        UNROLL
+        for (uint32_t i = 0; i < AT_ONCE; i++)
+            if (at + i * BLOCK < count) to[at + i * BLOCK] = x[i];
+    }
+}
+
 __global__ void __launch_bounds__(BLOCK) post_routes(const mail_job __grid_constant__ job) {
     enter();
+    uint32_t bytes = route_scratch::bytes(job.routing), routers = job.routers();
+    for (uint32_t row = warp(); warp() < routers && row < job.input.rows; row += routers)
+        route_row(job.routing, row, *(route_scratch *)(dynamic_shared() + warp() * bytes));
+    __syncthreads();
     bool missed = false;
     EACH_THREAD (pair, job.pairs()) {
         uint32_t id = job.mix.id(pair);
@@ -174,9 +227,7 @@ __global__ void __launch_bounds__(BLOCK) post_routes(const mail_job __grid_const
     }
     missed = __syncthreads_or(missed);
     uint32_t floats = missed ? job.input.rows * job.input.width : 0;
-#pragma unroll 8
-    EACH_THREAD (i, floats)
-        job.rows[i] = row_of(job.input, 0)[i];
+    copy_floats(job.rows, row_of(job.input, 0), floats);
     if (threadIdx.x == 0) job.post->misses = *job.misses = missed;
     __syncthreads();
     if (threadIdx.x) return;
@@ -251,7 +302,7 @@ cut cut_of(const matrix &m, uint32_t stage_bytes, uint32_t *most_bytes) {
 mail_job mail_for(const hr_cuda *cuda, const hr_experts *op, hr_spot *spots, uint32_t *misses) {
     const hr_courier *c = cuda->courier;
     const hr_vram_shape *shape = hr_vram_shape_of(cuda->store->vram, op->layer);
-    mail_job job = {mixture_of(op), op->input.rows, cuda->batch.serial, op->layer, op->count,
+    mail_job job = {mixture_of(op), cuda->routing, op->input.rows, cuda->batch.serial, op->layer, op->count,
                     c->table, spots, misses, hr_vram_address(cuda->store->vram, 0), {}, {},
                     &c->posts[op->layer], c->orders, c->rows, c->sums};
     for (size_t i = 0; i < HR_EXPERT_PLANES; i++) {
@@ -276,12 +327,11 @@ void run_few_experts(hr_pass *pass, const hr_experts *op, const expert_matrices 
     if (!hr_pass_live(pass)) return;
 
     experts_job job = {input_of(op->input), mixture_of(op), {}, op->activation,
-                       hr_vram_address(cuda->store->vram, 0), spots, nullptr, hidden, 0, 0, 0};
-    uint32_t up_stage_bytes = 0;
+                       hr_vram_address(cuda->store->vram, 0), spots, nullptr, cuda->routing, &courier->posts[op->layer], hidden, 0, 0, 0, 0};
     for (int shared = 0; shared <= (op->shared != nullptr); shared++) {
         const matrix *parts = shared ? matrices.shared : matrices.routed;
-        job.parts[shared][HR_GATE] = cut_of(parts[HR_GATE], UP_STAGE_BYTES, &up_stage_bytes);
-        job.parts[shared][HR_UP] = cut_of(parts[HR_UP], UP_STAGE_BYTES, &up_stage_bytes);
+        job.parts[shared][HR_GATE] = cut_of(parts[HR_GATE], UP_STAGE_BYTES, &job.up_stage_bytes);
+        job.parts[shared][HR_UP] = cut_of(parts[HR_UP], UP_STAGE_BYTES, &job.up_stage_bytes);
         job.parts[shared][HR_DOWN] = cut_of(parts[HR_DOWN], DOWN_STAGE_BYTES, &job.down_stage_bytes);
     }
     uint32_t step = 2 * WARP / job.parts[0][HR_GATE].team, warps = cuda->multiprocessors * 4 * WARPS;
@@ -291,14 +341,13 @@ void run_few_experts(hr_pass *pass, const hr_experts *op, const expert_matrices 
 
     mail_job mail = mail_for(cuda, op, spots, misses);
     if (courier->silent) {
-        job.spots = courier->table + (size_t)op->layer * op->count;
-        job.record = mail.post;
+        job.table = courier->table + (size_t)op->layer * op->count;
     } else {
-        launch(pass, post_routes, {1, BLOCK, 0, true}, mail);
+        launch(pass, post_routes, {1, BLOCK, mail.routers() * route_scratch::bytes(cuda->routing), true}, mail);
         launch(pass, obey_orders, {PULL_BLOCKS}, mail);
     }
     launch(pass, experts_up,
-           {{div_up(width, WARPS * job.up_rows), members, rows}, BLOCK, up_stage_bytes}, job);
+           {{div_up(width, WARPS * job.up_rows) + courier->silent, members, rows}, BLOCK, job.up_stage_bytes + route_scratch::bytes(cuda->routing)}, job);
     launch(pass, experts_down,
            {{div_up(op->out.width, job.down_rows), rows}, down_warps * WARP,
             down_warps * job.down_stage_bytes},

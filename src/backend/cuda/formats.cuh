@@ -436,9 +436,11 @@ struct mlx_mxfp4 {
     }
 };
 
-template <hr_type TYPE> struct floats {
+/* A RAGGED one's rows are no multiple of 8 long, so nothing is aligned. */
+template <hr_type TYPE, bool RAGGED> struct floats {
     static constexpr bool IS_FLOAT = true;
     static constexpr uint32_t GAP = 1, BYTES = TYPE == HR_F32 ? 4 : TYPE == HR_FP8 ? 1 : 2;
+    using word = std::conditional_t<BYTES == 4, uint32_t, std::conditional_t<BYTES == 2, uint16_t, uint8_t>>;
 
     /* E4M3 is a half with one exponent bit and seven of fraction fewer, and no infinity. */
     __device__ static float widen(uint32_t bits) {
@@ -452,7 +454,7 @@ template <hr_type TYPE> struct floats {
     __device__ static void load_eight(const matrix &m, uint32_t row, uint32_t column,
                                       float (&x)[8]) {
         const uint8_t *from = codes_of(m, row) + column * BYTES;
-        if (m.cols % 8 == 0) {
+        if constexpr (!RAGGED) {
             constexpr int WORDS = BYTES == 1 ? 2 : 4, VALUES = 4 * WORDS / BYTES;
             UNROLL
             for (int first = 0; first < 8; first += VALUES) {
@@ -465,7 +467,7 @@ template <hr_type TYPE> struct floats {
         } else {
             UNROLL
             for (uint32_t i = 0; i < 8; i++)
-                x[i] = column + i < m.cols ? widen(load_word<BYTES>(from + i * BYTES)) : 0;
+                x[i] = column + i < m.cols ? widen(__ldg((const word *)from + i)) : 0;
         }
         if constexpr (TYPE == HR_FP8) {
             size_t tile = row / HR_FP8_TILE * div_up(m.cols, HR_FP8_TILE) + column / HR_FP8_TILE;
@@ -479,13 +481,13 @@ template <hr_type TYPE> struct floats {
 
 /* Calls work(format), with an empty object of the type's format. */
 #pragma nv_exec_check_disable
-template <typename Work> __host__ __device__ inline void with_format(uint8_t type, Work work) {
+template <typename Work> __host__ __device__ inline void with_format(const matrix &m, Work work) {
     // clang-format off
-    switch (type) {
-    case HR_F32: return work(floats<HR_F32>());
-    case HR_F16: return work(floats<HR_F16>());
-    case HR_BF16: return work(floats<HR_BF16>());
-    case HR_FP8: return work(floats<HR_FP8>());
+    switch (m.type) {
+    case HR_F32: return m.cols % 8 ? work(floats<HR_F32, true>()) : work(floats<HR_F32, false>());
+    case HR_F16: return m.cols % 8 ? work(floats<HR_F16, true>()) : work(floats<HR_F16, false>());
+    case HR_BF16: return m.cols % 8 ? work(floats<HR_BF16, true>()) : work(floats<HR_BF16, false>());
+    case HR_FP8: return m.cols % 8 ? work(floats<HR_FP8, true>()) : work(floats<HR_FP8, false>());
     case HR_Q4_0: return work(q4_0());
     case HR_Q4_1: return work(q4_1());
     case HR_Q5_0: return work(q5_0());

@@ -22,10 +22,12 @@ struct vector_format {
         return type >= HR_KV_Q8;
     }
 
-    /* Values 8 * chunk and on. */
+    /* Values 8 * chunk and on. If they are known to be HALVES there is no branch, and several loads
+     * can be on their way at once. */
+    template <bool HALVES = false>
     __device__ void load(const uint8_t *entry, uint32_t chunk, float (&x)[8]) const {
-        const uint8_t *from = entry + at + chunk * bits;
-        if (type == HR_KV_F16) return unpack_halves(*(const uint4 *)from, x);
+        const uint8_t *from = entry + at + chunk * (HALVES ? 16 : bits);
+        if (HALVES || type == HR_KV_F16) return unpack_halves(*(const uint4 *)from, x);
         if (type == HR_KV_F32) {
             float4 a = ((const float4 *)from)[0], b = ((const float4 *)from)[1];
             x[0] = a.x, x[1] = a.y, x[2] = a.z, x[3] = a.w, x[4] = b.x, x[5] = b.y, x[6] = b.z, x[7] = b.w;

@@ -37,6 +37,7 @@ template <typename Parameter>
 void launch(const hr_pass *pass, void (*kernel)(Parameter), launch_shape shape,
             std::decay_t<Parameter> argument) {
     if (!shape.grid.x || !shape.grid.y || !shape.grid.z) return;
+    if (hr_cuda_of(pass)->unchecked.rows) hr_cuda_check_now(pass);
     __builtin_clear_padding(&argument);
     hr_launch header = {(const void *)kernel, {shape.grid.x, shape.grid.y, shape.grid.z},
                         shape.threads,        shape.shared_bytes,
@@ -117,8 +118,17 @@ __device__ inline uint32_t magnitude_bits(float x) {
     return __float_as_uint(x) & 0x7fffffff;
 }
 
+__device__ inline uint32_t magnitude_bits(float4 x) {
+    return max(max(magnitude_bits(x.x), magnitude_bits(x.y)), max(magnitude_bits(x.z), magnitude_bits(x.w)));
+}
+
 __device__ inline bool is_finite(float x) {
     return magnitude_bits(x) < 0x7f800000;
+}
+
+/* The first fault of a pass stands. */
+__device__ inline void report(volatile uint32_t *fault, uint32_t code) {
+    if (!*fault) *fault = code;
 }
 
 /* NaN if the sum overflowed: dividing by infinity would turn a broken row into harmless zeros. */
@@ -139,8 +149,7 @@ __device__ inline float sigmoid(float x) {
 
 __device__ inline float activate(float x, hr_activation kind) {
     constexpr float ROOT = 2 * 0.79788456F; /* of 8 / pi */
-    if (kind == HR_SIGMOID) return sigmoid(x);
-    return x * sigmoid(kind == HR_GELU ? x * (ROOT + ROOT * 0.044715F * x * x) : x);
+    return (kind == HR_SIGMOID ? 1 : x) * sigmoid(kind == HR_GELU ? x * (ROOT + ROOT * 0.044715F * x * x) : x);
 }
 
 __device__ inline uint32_t pack_halves(float low, float high) {
@@ -190,20 +199,31 @@ struct product_input {
         return gate ? x * activate(gate[row * rows.width + column], activation) : x;
     }
 
-    /* The width is a multiple of 4. */
-    __device__ float4 four_values(size_t row, uint32_t column, float &squares) const {
-        float4 x = *(const float4 *)(row_of(rows, row) + column), by;
-        squares += x.x * x.x + x.y * x.y + x.z * x.z + x.w * x.w;
-        if (norm) {
-            by = __ldg((const float4 *)(norm + column));
-        } else if (gate) {
-            by = *(const float4 *)(gate + row * rows.width + column);
-            by = {activate(by.x, activation), activate(by.y, activation),
-                  activate(by.z, activation), activate(by.w, activation)};
-        } else {
-            return x;
+    /* COUNT times four values; the width is a multiple of 4. A load that follows a branch waits
+     * for those before it, so all are started first. Zeros where a column is past `end`. */
+    template <int COUNT, typename Place>
+    __device__ void load(float4 (&x)[COUNT], Place place_of, uint32_t end, float (&squares)[COUNT]) const {
+        float4 by[COUNT];
+        UNROLL
+        for (int i = 0; i < COUNT; i++) {
+            uint2 place = place_of(i); /* row, column */
+            size_t at = (size_t)place.x * rows.width + place.y;
+            bool inside = place.y < end;
+            x[i] = inside ? *(const float4 *)((const float *)rows.address + at) : float4{};
+            by[i] = inside && (norm || gate) ? *(const float4 *)(norm ? norm + place.y : gate + at)
+                                             : float4{1, 1, 1, 1};
         }
-        return {x.x * by.x, x.y * by.y, x.z * by.z, x.w * by.w};
+        if (gate) {
+            UNROLL
+            for (int i = 0; i < COUNT; i++)
+                by[i] = {activate(by[i].x, activation), activate(by[i].y, activation),
+                         activate(by[i].z, activation), activate(by[i].w, activation)};
+        }
+        UNROLL
+        for (int i = 0; i < COUNT; i++) {
+            squares[i] += x[i].x * x[i].x + x[i].y * x[i].y + x[i].z * x[i].z + x[i].w * x[i].w;
+            x[i] = {x[i].x * by[i].x, x[i].y * by[i].y, x[i].z * by[i].z, x[i].w * by[i].w};
+        }
     }
 
     __device__ float factor(float squares) const {

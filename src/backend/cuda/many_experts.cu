@@ -88,10 +88,11 @@ struct three_products {
     void run() const {
         tile_list by_pair = list;
         by_pair.routes = 1;
-        multiply_tensors(pass, input, {matrices[HR_GATE], gate, 1, false}, list);
-        multiply_tensors(pass, input, {matrices[HR_UP], up, 1, false}, list);
+        const product works[] = {{matrices[HR_GATE], gate, 1, false}, {matrices[HR_UP], up, 1, false},
+                                 {matrices[HR_DOWN], results, 1, false}};
+        multiply_tensors(pass, input, works, 2, list);
         fill_operand(pass, {up, nullptr, (const float *)gate.address, 0, activation}, hidden, by_pair);
-        multiply_tensors(pass, hidden, {matrices[HR_DOWN], results, 1, false}, by_pair);
+        multiply_tensors(pass, hidden, &works[HR_DOWN], 1, by_pair);
     }
 };
 

@@ -54,6 +54,7 @@ bool hr_cuda_download(hr_backend *backend, void *to, const void *from, size_t by
 bool hr_cuda_wait(hr_pass *pass) {
     hr_cuda *cuda = hr_cuda_of(pass);
     if (!pass->workspace) return false;
+    hr_cuda_check_now(pass);
     hr_phase phase = hr_pass_enter(pass, HR_PHASE_CARD);
     bool ok = hr_queue_drain(&cuda->queue);
     hr_pass_enter(pass, phase);
@@ -69,6 +70,7 @@ bool hr_cuda_wait(hr_pass *pass) {
 const float *hr_cuda_fetch(hr_pass *pass, hr_buffer rows) {
     hr_cuda *cuda = hr_cuda_of(pass);
     if (!hr_pass_live(pass)) return NULL;
+    hr_cuda_check_now(pass);
     hr_pass_enter(pass, HR_PHASE_CARD);
     receive(cuda, rows.address, (size_t)rows.rows * rows.width * sizeof(float));
     return hr_cuda_wait(pass) ? (const float *)cuda->results : NULL;
@@ -160,12 +162,9 @@ void hr_cuda_begin(hr_pass *pass) {
 }
 
 void hr_cuda_finish(hr_pass *pass) {
-    enum { PASSES_A_READING = 256 }; /* asking the driver takes a while */
     hr_cuda *cuda = hr_cuda_of(pass);
     if (!pass->workspace) return;
     hr_cuda_wait(pass);
     hr_queue_record(&cuda->queue, false);
     if (cuda->courier) hr_courier_finish(cuda->courier);
-    if (pass->batch.rows > HR_FEW_ROWS || cuda->serial / SERIAL_STEP % PASSES_A_READING == 8)
-        hr_cuda_note_peak(cuda);
 }

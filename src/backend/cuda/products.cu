@@ -16,7 +16,7 @@ __global__ void __launch_bounds__(BLOCK) gather(const gather_job __grid_constant
     const matrix &m = job.table;
     uint32_t row = (uint32_t)job.ids[blockIdx.x];
     float *out = row_of(job.out, blockIdx.x);
-    with_format(m.type, [&](auto format) {
+    with_format(m, [&](auto format) {
         using Format = decltype(format);
         if constexpr (Format::IS_FLOAT) {
             EACH_THREAD (at, div_up(m.cols, 8)) {
@@ -79,8 +79,7 @@ void multiply(hr_pass *pass, const product_input &input, const product *list, si
     operand halves = take_operand(pass, input.rows.rows, input.rows.width);
     if (!hr_pass_live(pass)) return;
     fill_operand(pass, input, halves);
-    for (size_t i = 0; i < count; i++)
-        multiply_tensors(pass, halves, list[i]);
+    multiply_tensors(pass, halves, list, count);
 }
 
 void hr_cuda_project(hr_pass *pass, const hr_input *input, const hr_projection *list,

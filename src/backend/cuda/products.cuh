@@ -46,7 +46,7 @@ struct tile_list {
 operand take_operand(hr_pass *pass, uint32_t rows, uint32_t width);
 void fill_operand(const hr_pass *pass, const product_input &input, const operand &to,
                   const tile_list &list = {});
-void multiply_tensors(const hr_pass *pass, const operand &input, const product &work,
+void multiply_tensors(const hr_pass *pass, const operand &input, const product *works, size_t count,
                       const tile_list &list = {});
 
 /* ---- Experts (few_experts.cu, many_experts.cu) --------------------------------------------- */

@@ -47,14 +47,19 @@ static size_t span_of(const hr_launch *launch) {
 }
 
 static void start(hr_queue *queue, const hr_launch *launch) {
-    cudaLaunchAttribute overlap = {.id = cudaLaunchAttributeProgrammaticStreamSerialization,
-                                   .val.programmaticStreamSerializationAllowed = 1};
+    cudaLaunchAttribute overlap[2] = {{.id = cudaLaunchAttributeProgrammaticStreamSerialization,
+                                   .val.programmaticStreamSerializationAllowed = 1}};
+    int knob_count = queue->overlaps;
+#ifndef HR_EMULATOR_RUNTIME_API_H
+    if (getenv("NOPDL")) overlap[0].val.programmaticStreamSerializationAllowed = 0;
+    if (getenv("CARVE") && queue->records) { overlap[1].id = cudaLaunchAttributePreferredSharedMemoryCarveout; overlap[1].val.sharedMemCarveout = atoi(getenv("CARVE")); knob_count = 2; }
+#endif
     cudaLaunchConfig_t config = {.gridDim = {launch->grid[0], launch->grid[1], launch->grid[2]},
                                  .blockDim = {launch->threads, 1, 1},
                                  .dynamicSmemBytes = launch->shared_bytes,
                                  .stream = queue->stream,
-                                 .attrs = &overlap,
-                                 .numAttrs = queue->overlaps};
+                                 .attrs = overlap,
+                                 .numAttrs = knob_count};
     if (launch->shared_bytes > PLAIN_SHARED_BYTES)
         hr_queue_ok(queue,
                     cudaFuncSetAttribute(launch->kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,

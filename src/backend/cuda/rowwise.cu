@@ -57,10 +57,13 @@ __device__ inline size_t value_at(uint32_t i) {
 
 __global__ void __launch_bounds__(BLOCK) cap(const values_job __grid_constant__ job) {
     enter();
+    float x[THREAD_VALUES];
     UNROLL
     for (uint32_t i = 0; i < THREAD_VALUES; i++)
-        if (size_t at = value_at(i); at < job.count)
-            job.values[at] = job.limit * tanhf(job.values[at] / job.limit);
+        x[i] = value_at(i) < job.count ? job.values[value_at(i)] : 0;
+    UNROLL
+    for (uint32_t i = 0; i < THREAD_VALUES; i++)
+        if (value_at(i) < job.count) job.values[value_at(i)] = job.limit * tanhf(x[i] / job.limit);
 }
 
 __global__ void __launch_bounds__(BLOCK) check(const values_job __grid_constant__ job) {
@@ -68,9 +71,8 @@ __global__ void __launch_bounds__(BLOCK) check(const values_job __grid_constant_
     bool finite = true;
     UNROLL
     for (uint32_t i = 0; i < THREAD_VALUES; i++)
-        if (size_t at = value_at(i); at < job.count) finite &= is_finite(job.values[at]);
-    volatile uint32_t *fault = job.fault;
-    if (__syncthreads_or(!finite) && threadIdx.x == 0 && !*fault) *fault = job.code;
+        finite &= is_finite(job.values[min(value_at(i), job.count - 1)]);
+    if (__syncthreads_or(!finite) && threadIdx.x == 0) report(job.fault, job.code);
 }
 
 void launch_on_values(const hr_pass *pass, decltype(&cap) kernel, hr_buffer rows, values_job job) {
@@ -121,11 +123,20 @@ void hr_cuda_cap(hr_pass *pass, hr_buffer rows, float limit) {
     if (hr_pass_live(pass)) launch_on_values(pass, cap, rows, {nullptr, 0, limit, nullptr, 0});
 }
 
+void hr_cuda_check_now(const hr_pass *pass) {
+    hr_cuda *cuda = hr_cuda_of(pass);
+    hr_buffer rows = cuda->unchecked;
+    cuda->unchecked.rows = 0;
+    launch_on_values(pass, check, rows, {nullptr, 0, 0, cuda->fault, cuda->unchecked_fault});
+}
+
 void hr_cuda_check(hr_pass *pass, hr_buffer rows, int layer) {
     hr_cuda *cuda = hr_cuda_of(pass);
     if (!hr_pass_live(pass)) return;
-    launch_on_values(pass, check, rows, {nullptr, 0, 0, cuda->fault, (uint32_t)(layer + 2)});
+    hr_cuda_check_now(pass);
     hr_queue_pause(&cuda->queue);
+    cuda->unchecked = rows;
+    cuda->unchecked_fault = (uint32_t)(layer + 2);
 }
 
 void hr_cuda_keep_wanted(hr_pass *pass, hr_buffer rows) {

@@ -81,6 +81,7 @@ __global__ void __launch_bounds__(KEY_THREADS) finish_blocks(const turning_job _
 }
 
 /* A thread for each block of positions. The grid is rows, and parts of their blocks. */
+template <bool HALVES>
 __global__ void __launch_bounds__(BLOCK) score_blocks(const index_job __grid_constant__ job) {
     constexpr uint32_t HEADS = 4;
     enter();
@@ -101,7 +102,7 @@ __global__ void __launch_bounds__(BLOCK) score_blocks(const index_job __grid_con
             float dots[HEADS] = {}, k[8];
 #pragma unroll 4
             for (uint32_t d = 0; d < padded; d += 8) {
-                job.format.load(key, d / 8, k);
+                job.format.load<HALVES>(key, d / 8, k);
                 UNROLL
                 for (uint32_t i = 0; i < 2 * HEADS; i++) {
                     float4 q = ((const float4 *)(queries + (head + i / 2) * padded + d))[i % 2];
@@ -228,7 +229,7 @@ void hr_cuda_attend_sparse(hr_pass *pass, const hr_attention *op) {
     job.all.chosen = job.chosen, job.all.block = shape.block, job.all.kept = shape.kept_blocks;
     for (job.all.first_row = first; job.all.first_row < rows; job.all.first_row += step) {
         uint32_t count = HR_MIN(rows - job.all.first_row, step);
-        launch(pass, score_blocks,
+        launch(pass, keys.key.type == HR_KV_F16 ? score_blocks<true> : score_blocks<false>,
                {{count, div_up(2 * cuda->multiprocessors, count)}, BLOCK,
                 4 * round_up(shape.heads, 4) * round_up(shape.head_size, 8)},
                job);

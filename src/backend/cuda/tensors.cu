@@ -37,14 +37,18 @@ struct fill_job {
     tile_list list;
 };
 
-__device__ float4 values_at(const product_input &input, uint32_t row, uint32_t at, float &squares) {
+constexpr uint32_t FILL_LOADS = 4, FILL_STEP = FILL_LOADS * 4 * WARP;
+
+/* Four values each, 4 * WARP apart. */
+__device__ inline void load_values(const product_input &input, uint32_t row, uint32_t at,
+                                   float4 (&x)[FILL_LOADS], float (&squares)[FILL_LOADS]) {
     uint32_t width = input.rows.width;
-    if (width % 4 == 0) return at < width ? input.four_values(row, at, squares) : float4{};
-    float x[4];
+    if (width % 4 == 0)
+        return input.load(x, [&](uint32_t i) { return uint2{row, at + i * 4 * WARP}; }, width, squares);
+    auto value = [&](uint32_t column) { return column < width ? input.value(row, column, squares[0]) : 0; };
     UNROLL
-    for (uint32_t i = 0; i < 4; i++)
-        x[i] = at + i < width ? input.value(row, at + i, squares) : 0;
-    return {x[0], x[1], x[2], x[3]};
+    for (uint32_t i = 0; i < FILL_LOADS; i++, at += 4 * WARP)
+        x[i] = {value(at), value(at + 1), value(at + 2), value(at + 3)};
 }
 
 /* A warp for each row. */
@@ -54,22 +58,26 @@ __global__ void __launch_bounds__(BLOCK) fill(const fill_job __grid_constant__ j
     uint32_t member = blockIdx.x * (BLOCK / WARP) + warp();
     if (member >= tile.count) return;
     uint32_t row = tile[member], bits = 0;
-    float squares = 0, again = 0;
-#pragma unroll 4
-    for (uint32_t at = 4 * lane(); at < job.input.rows.width; at += 4 * WARP) {
-        float4 x = values_at(job.input, row, at, squares);
-        bits = max(max(bits, max(magnitude_bits(x.x), magnitude_bits(x.y))),
-                   max(magnitude_bits(x.z), magnitude_bits(x.w)));
+    float squares[FILL_LOADS] = {};
+    float4 x[FILL_LOADS];
+    for (uint32_t at = 4 * lane(); at < job.to.stride; at += FILL_STEP) {
+        load_values(job.input, row, at, x, squares);
+        UNROLL
+        for (const float4 &four : x)
+            bits = max(bits, magnitude_bits(four));
     }
     constexpr float TOP = 1024;
-    float largest = __uint_as_float(team_max(bits)), gain = largest > 1e-30F ? TOP / largest : 0;
-    float factor = job.input.factor(team_sum(squares));
+    float largest = __uint_as_float(warp_max(bits)), gain = largest > 1e-30F ? TOP / largest : 0;
+    float factor = job.input.factor(team_sum(squares[0] + squares[1] + squares[2] + squares[3]));
     if (lane() == 0) job.to.scales[row] = largest / TOP * factor;
     uint2 *out = (uint2 *)(job.to.values + (size_t)row * job.to.stride);
-#pragma unroll 4
-    for (uint32_t at = 4 * lane(); at < job.to.stride; at += 4 * WARP) {
-        float4 x = values_at(job.input, row, at, again);
-        out[at / 4] = {pack_halves(x.x * gain, x.y * gain), pack_halves(x.z * gain, x.w * gain)};
+    for (uint32_t at = 4 * lane(); at < job.to.stride; at += FILL_STEP) {
+        if (job.to.stride > FILL_STEP) load_values(job.input, row, at, x, squares);
+        UNROLL
+        for (uint32_t i = 0; i < FILL_LOADS; i++)
+            if (at + i * 4 * WARP < job.to.stride)
+                out[at / 4 + i * WARP] = {pack_halves(x[i].x * gain, x[i].y * gain),
+                                          pack_halves(x[i].z * gain, x[i].w * gain)};
     }
 }
 
@@ -121,29 +129,47 @@ template <typename Format> struct fragment<Format, true> {
 
 /* ---- The product --------------------------------------------------------------------------- */
 
+/* Matrices of one format. */
 struct tensor_job {
     operand input;
-    product work;
+    product works[HR_MAX_PROJECTIONS];
+    uint32_t end_blocks[HR_MAX_PROJECTIONS];
     tile_list list;
 };
 
-/* Load 4j + p of a step is eighth j of piece p. Neighbouring inputs swap halves of the banks. */
+/* Whatever a format's gap, two inputs' four pieces then lie in different banks. */
 __device__ inline uint32_t place_of(uint32_t input, uint32_t load) {
-    return input * STEP_LOADS + (load ^ input % 2 * 4);
+    return input * STEP_LOADS + (load ^ load / 8 * 6 ^ input % 2);
 }
 
-__device__ inline void store_four(const product &work, uint32_t input, uint32_t row, float4 x) {
-    float *out = row_of(work.out, input) + row;
-    if (work.out.width % 4 == 0) {
-        if (row >= work.matrix.rows) return;
-        float4 old = work.add ? *(float4 *)out : float4{};
-        *(float4 *)out = {old.x + x.x, old.y + x.y, old.z + x.z, old.w + x.w};
+__device__ inline void store_sums(const product &work, const float (&sums)[TILE_INPUTS / 8][2][4],
+                                  const uint32_t *members, const float *scales, uint32_t count,
+                                  uint32_t row) {
+    constexpr uint32_t OWN = TILE_INPUTS / 4;
+    const hr_buffer out = work.out;
+    if (row >= out.width) return;
+    auto input_at = [](uint32_t i) { return i / 2 * 8 + lane() % 4 * 2 + i % 2; };
+    auto sum_at = [&](uint32_t i, uint32_t r) { return scales[input_at(i)] * sums[i / 2][r / 2][r % 2 * 2 + i % 2]; };
+    if (out.width % 4) {
+        UNROLL
+        for (uint32_t i = 0; i < 4 * OWN; i++) {
+            float *to = row_of(out, members[input_at(i / 4)]) + row + i % 4;
+            if (input_at(i / 4) < count && row + i % 4 < out.width)
+                *to = (work.add ? *to : 0) + sum_at(i / 4, i % 4);
+        }
         return;
     }
-    const float values[] = {x.x, x.y, x.z, x.w};
+    float4 old[OWN] = {};
+    if (work.add) {
+        UNROLL
+        for (uint32_t i = 0; i < OWN; i++)
+            old[i] = *(const float4 *)(row_of(out, members[input_at(i)]) + row);
+    }
     UNROLL
-    for (uint32_t i = 0; i < 4; i++)
-        if (row + i < work.matrix.rows) out[i] = (work.add ? out[i] : 0) + values[i];
+    for (uint32_t i = 0; i < OWN; i++)
+        if (input_at(i) < count)
+            *(float4 *)(row_of(out, members[input_at(i)]) + row) = {
+                old[i].x + sum_at(i, 0), old[i].y + sum_at(i, 1), old[i].z + sum_at(i, 2), old[i].w + sum_at(i, 3)};
 }
 
 /* A lane has four neighbouring rows, as two tiles of the tensor cores. Past the last column the
@@ -151,53 +177,69 @@ __device__ inline void store_four(const product &work, uint32_t input, uint32_t 
 template <typename Format>
 __global__ void __launch_bounds__(THREADS, 3) project_tensors(const tensor_job __grid_constant__ job) {
     __shared__ uint4 inputs[2][TILE_INPUTS * STEP_LOADS];
-    __shared__ uint32_t members[TILE_INPUTS], sources[TILE_INPUTS];
+    __shared__ uint32_t members[TILE_INPUTS];
+    __shared__ float scales[TILE_INPUTS];
     enter();
     tile_view tile(job.list, blockIdx.y, job.input.rows);
     if (!tile.count) return;
-    matrix m = job.work.matrix;
+    uint32_t which = 0;
+    while (blockIdx.x >= job.end_blocks[which])
+        which++;
+    const product &work = job.works[which];
+    uint32_t first_row = (blockIdx.x - (which ? job.end_blocks[which - 1] : 0)) * TILE_ROWS;
+    matrix m = work.matrix;
     if (tile.spot) m = in_slot(m, job.list.pool + (size_t)tile.spot * HR_CARD_UNIT);
-    prefetch(codes_of(m, min(blockIdx.x * TILE_ROWS + threadIdx.x, m.rows - 1)),
-             tile.spot || blockIdx.y == 0 ? min(m.row_bytes, 2048U) : 0, 0, 1);
-    if (threadIdx.x < TILE_INPUTS) {
-        members[threadIdx.x] = tile[min(threadIdx.x, tile.count - 1)];
-        sources[threadIdx.x] = members[threadIdx.x] / job.list.routes;
-    }
-    __syncthreads();
+    if (first_row + warp() * WARP < m.rows && (tile.spot || blockIdx.y == 0))
+        prefetch(codes_of(m, first_row + warp() * WARP),
+                 min(min(m.rows - first_row - warp() * WARP, WARP) * m.row_bytes, 64U << 10), lane(), WARP);
 
-    uint32_t load = threadIdx.x % STEP_LOADS, used = round_up(tile.count, 8);
-    const __half *own_column =
-        job.input.values + group_of<Format>(load % 4, load / 8) * GROUP + load / 4 % 2 * 8;
+    /* Eight threads fetch an input's step, and each works for four inputs. */
+    uint32_t sources[4], used = round_up(tile.count, 32);
+    UNROLL
+    for (uint32_t n = 0; n < 4; n++) {
+        uint32_t input = 16 * n + threadIdx.x / 8, member = tile[min(input, tile.count - 1)];
+        uint32_t source = member / job.list.routes;
+        sources[n] = source * (job.input.stride / 8) + threadIdx.x % 8;
+        if (threadIdx.x % 8) continue;
+        members[input] = member;
+        scales[input] = work.scale * job.input.scales[source];
+    }
+    uint4 *places[] = {inputs[0] + place_of(threadIdx.x / 8, threadIdx.x % 8),
+                       inputs[0] + place_of(threadIdx.x / 8, threadIdx.x % 8 + 8)};
     auto fetch = [&](uint32_t step) {
+        const uint4 *from = (const uint4 *)job.input.values + step * STEP_LOADS;
         UNROLL
-        for (uint32_t i = threadIdx.x / STEP_LOADS, n = 0; n < 8; n++, i += 8)
-            if (8 * n < used)
-                copy_soon(&inputs[step % 2][place_of(i, load)],
-                          own_column + (size_t)sources[i] * job.input.stride + step * STEP);
+        for (uint32_t i = 0; i < 8; i++)
+            if (i < 4 || used > 32)
+                copy_soon(places[i % 2] + (step % 2 * TILE_INPUTS + i / 2 * 16) * STEP_LOADS,
+                          from + sources[i / 2] + i % 2 * 8);
     };
 
-    uint32_t row = blockIdx.x * TILE_ROWS + threadIdx.x / 4 * 4, steps = job.input.stride / STEP;
+    uint32_t row = first_row + threadIdx.x / 4 * 4, steps = job.input.stride / STEP;
     float sums[TILE_INPUTS / 8][2][4] = {};
     fetch(0);
     ROLLED
     for (uint32_t step = 0; step < steps; step++) {
+        await_copies();
+        __syncthreads();
+        if (step + 1 < steps) fetch(step + 1);
+        if (first_row + warp() * WARP >= m.rows) continue;
         fragment<Format> weights[4];
         UNROLL
         for (uint32_t r = 0; r < 4; r++)
             weights[r].load(m, min(row + r, m.rows - 1), 4 * step + lane() % 4);
-        await_copies();
-        __syncthreads();
-        if (step + 1 < steps) fetch(step + 1);
         UNROLL
         for (int j = 0; j < 4; j++) {
             uint32_t a[2][2][4];
             UNROLL
             for (int i = 0; i < 16; i++)
                 a[i / 8][i / 4 % 2][i % 4] = weights[i / 8 * 2 + i % 2].pair(j, i / 2 % 4);
+            const uint4 *own =
+                inputs[step % 2] + place_of(lane() / 4, 2 * group_of<Format>(lane() % 4, j / 2) + j % 2);
             UNROLL
             for (uint32_t n = 0; n < TILE_INPUTS / 8; n++) {
-                if (n % 4 == 0 && 8 * n >= used) break;
-                uint4 b = inputs[step % 2][place_of(8 * n + lane() / 4, 4 * j + lane() % 4)];
+                if (n == 4 && used == 32) break;
+                uint4 b = own[8 * n * STEP_LOADS];
                 multiply_tiles(sums[n][0], a[0][0], b.x, b.y);
                 multiply_tiles(sums[n][1], a[1][0], b.x, b.y);
                 multiply_tiles(sums[n][0], a[0][1], b.z, b.w);
@@ -206,15 +248,7 @@ __global__ void __launch_bounds__(THREADS, 3) project_tensors(const tensor_job _
         }
     }
 
-    UNROLL
-    for (uint32_t i = 0; i < TILE_INPUTS / 4; i++) {
-        uint32_t input = i / 2 * 8 + lane() % 4 * 2 + i % 2;
-        if (input >= tile.count) continue;
-        const float(&s)[2][4] = sums[i / 2];
-        float by = job.work.scale * job.input.scales[sources[input]];
-        store_four(job.work, members[input], row,
-                   {s[0][i % 2] * by, s[0][2 + i % 2] * by, s[1][i % 2] * by, s[1][2 + i % 2] * by});
-    }
+    store_sums(work, sums, members, scales, tile.count, row);
 }
 
 uint32_t tiles_of(const tile_list &list, uint32_t rows) {
@@ -234,10 +268,19 @@ void fill_operand(const hr_pass *pass, const product_input &input, const operand
     launch(pass, fill, {{TILE_INPUTS / (BLOCK / WARP), tiles_of(list, to.rows)}}, {input, to, list});
 }
 
-void multiply_tensors(const hr_pass *pass, const operand &input, const product &work,
+void multiply_tensors(const hr_pass *pass, const operand &input, const product *works, size_t count,
                       const tile_list &list) {
-    dim3 grid = {div_up(work.matrix.rows, TILE_ROWS), tiles_of(list, input.rows)};
-    with_format(work.matrix.type, [&](auto format) {
-        launch(pass, project_tensors<decltype(format)>, {grid, THREADS}, {input, work, list});
-    });
+    for (size_t first = 0, done = 0; first < count; first++) {
+        tensor_job job = {input, {}, {}, list};
+        uint32_t joined = 0, blocks = 0;
+        for (size_t i = first; i < count; i++) {
+            if (done >> i & 1 || works[i].matrix.type != works[first].matrix.type) continue;
+            done |= 1U << i;
+            job.works[joined] = works[i];
+            job.end_blocks[joined++] = blocks += div_up(works[i].matrix.rows, TILE_ROWS);
+        }
+        with_format(works[first].matrix, [&](auto format) {
+            launch(pass, project_tensors<decltype(format)>, {{blocks, tiles_of(list, input.rows)}, THREADS}, job);
+        });
+    }
 }

@@ -16,6 +16,7 @@ struct share {
 struct vector_job {
     product_input input;
     share shares[HR_MAX_PROJECTIONS];
+    uint32_t *fault, fault_code; /* to report if the input is not finite, unless that is 0 */
 };
 
 template <int INPUTS>
@@ -60,13 +61,15 @@ __global__ void __launch_bounds__(BLOCK, INPUTS == 1 ? 4 : 3)
     uint32_t first_warp = threadIdx.x / s.warp_rows * s.slices, own = threadIdx.x % s.warp_rows;
     for (uint32_t i = 0; i < INPUTS && first_input + i < job.input.rows.rows; i++) {
         float sum = 0, square_sum = 0, *out = row_of(s.work.out, first_input + i) + first_row;
+        float old = s.work.add ? out[threadIdx.x] : 0;
         for (uint32_t w = 0; w < s.slices; w++)
             sum += totals[first_warp + w][own * INPUTS + i];
         UNROLL
         for (uint32_t w = 0; w < WARPS; w++)
             square_sum += warp_squares[w][i];
-        sum *= s.work.scale * job.input.factor(square_sum);
-        out[threadIdx.x] = s.work.add ? out[threadIdx.x] + sum : sum;
+        out[threadIdx.x] = old + sum * s.work.scale * job.input.factor(square_sum);
+        if (job.fault_code && !is_finite(square_sum) && blockIdx.x + threadIdx.x == 0)
+            report(job.fault, job.fault_code);
     }
 }
 
@@ -91,7 +94,12 @@ void multiply_vectors(const hr_pass *pass, const product_input &input, const pro
     uint32_t warps = hr_cuda_of(pass)->multiprocessors * 3 * WARPS, rows = 0, blocks = 0, bytes = 0;
     for (size_t i = 0; i < count; i++)
         rows += list[i].matrix.rows * turns;
-    vector_job job = {input, {}};
+    hr_cuda *cuda = hr_cuda_of(pass);
+    vector_job job = {input, {}, cuda->fault, 0};
+    if (input.norm && cuda->unchecked.address == input.rows.address && cuda->unchecked.rows == input.rows.rows) {
+        job.fault_code = cuda->unchecked_fault;
+        cuda->unchecked.rows = 0;
+    }
     for (size_t i = 0; i < count; i++) {
         share &s = job.shares[i] = share_for(list[i], inputs, rows, warps);
         s.end_block = blocks += div_up(s.work.matrix.rows, WARPS / s.slices * s.warp_rows);

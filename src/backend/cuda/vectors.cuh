@@ -47,9 +47,7 @@ struct staged_input {
 
 /* By four neighbouring lanes; the whole warp calls it. */
 __device__ inline void stage_group(staged_input to, uint32_t column, float4 x, bool inside) {
-    uint32_t bits = max(max(magnitude_bits(x.x), magnitude_bits(x.y)),
-                        max(magnitude_bits(x.z), magnitude_bits(x.w)));
-    float largest = __uint_as_float(team_max(bits, 4));
+    float largest = __uint_as_float(team_max(magnitude_bits(x), 4));
     float gain = largest > 1e-30F ? __fdividef(127, largest) : 0;
     uint32_t codes = pick_bytes(
         pick_bytes(__float2int_rn(x.x * gain), __float2int_rn(x.y * gain), 0x40),
@@ -79,18 +77,16 @@ __device__ inline void stage(const product_input &input, uint32_t row, uint32_t 
         }
         return;
     }
-    constexpr int AT_ONCE = INPUTS == 1 ? 4 : 1; /* loads in flight, for each input */
-    for (uint32_t start = 4 * member; start - 4 * lane() < columns; start += 4 * members * AT_ONCE) {
-        float4 x[AT_ONCE * INPUTS];
+    constexpr int LOADS = 4, SPREAD = LOADS / INPUTS;
+    float parts[LOADS] = {};
+    for (uint32_t start = 4 * member; start - 4 * lane() < columns; start += 4 * members * SPREAD) {
+        float4 x[LOADS];
+        auto place_of = [&](int i) {
+            return uint2{min(row + i % INPUTS, input.rows.rows - 1), first + start + i / INPUTS * 4 * members};
+        };
+        input.load(x, place_of, first + columns, parts);
         UNROLL
-        for (int i = 0; i < AT_ONCE * INPUTS; i++) {
-            uint32_t at = start + i / INPUTS * 4 * members;
-            x[i] = at < columns ? input.four_values(min(row + i % INPUTS, input.rows.rows - 1),
-                                                    first + at, squares[i % INPUTS])
-                                : float4{};
-        }
-        UNROLL
-        for (int i = 0; i < AT_ONCE * INPUTS; i++) {
+        for (int i = 0; i < LOADS; i++) {
             uint32_t at = start + i / INPUTS * 4 * members;
             staged_input own = {to.memory + i % INPUTS * stride, to.chunk};
             if (at - 4 * lane() >= columns) break;
@@ -100,6 +96,9 @@ __device__ inline void stage(const product_input &input, uint32_t row, uint32_t 
                 *(float4 *)(own.values() + at) = x[i];
         }
     }
+    UNROLL
+    for (int i = 0; i < LOADS; i++)
+        squares[i % INPUTS] += parts[i];
 }
 
 /* A warp's part of a product. */
@@ -170,7 +169,7 @@ __device__ inline void multiply_rows(const matrix &m, const warp_task &t, staged
         uint32_t own = done + 2 * (lane() >> shift);
         const uint32_t rows[] = {t.row + min(own, t.rows - 1), t.row + min(own + 1, t.rows - 1)};
         float sums[2][INPUTS] = {};
-        with_format(m.type, [&](auto format) {
+        with_format(m, [&](auto format) {
             using Format = decltype(format);
             if constexpr (Format::IS_FLOAT)
                 dot_floats<Format>(m, rows, t, x, sums);

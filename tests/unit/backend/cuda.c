@@ -443,7 +443,7 @@ static void the_delta_net(void **state) {
     t.geometry.mixer[0] = HR_MIXER_DELTA;
     for (; t.variant < HR_COUNT(shapes); t.variant++) {
         t.geometry.delta = shapes[t.variant];
-        compare(run_delta, &t, FLOATS);
+        compare(run_delta, &t, t.geometry.delta.key_size > 128 ? FLOATS : HALVES); /* in chunks */
     }
 }
 

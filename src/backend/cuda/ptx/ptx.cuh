@@ -93,6 +93,16 @@ __device__ inline void multiply_tiles(float (&c)[4], const uint32_t (&a)[4], uin
 #endif
 }
 
+__device__ inline uint32_t warp_max(uint32_t value) {
+#if __CUDA_ARCH__ >= 800
+    return __reduce_max_sync(0xffffffff, value);
+#else
+    for (int gap = 16; gap; gap /= 2)
+        value = max(value, __shfl_xor_sync(0xffffffff, value, gap));
+    return value;
+#endif
+}
+
 /* __byte_perm, without its masking: no nibble of the selector's low half may pass 7. */
 __device__ inline uint32_t pick_bytes(uint32_t low, uint32_t high, uint32_t selector) {
     uint32_t result;
