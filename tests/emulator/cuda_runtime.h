@@ -69,6 +69,13 @@ template <typename T> T __shfl_xor_sync(uint32_t lanes, T value, uint32_t gap) {
     return __shfl_sync(lanes, value, threadIdx.x ^ gap);
 }
 
+inline uint32_t __ballot_sync(uint32_t, uint32_t vote) {
+    uint32_t votes = 0, lane = 0;
+    for (const auto &offer : emulator::exchange(&vote, sizeof vote))
+        votes |= (uint32_t)(offer[0] != 0) << lane++;
+    return votes;
+}
+
 inline void __threadfence() {
     __atomic_thread_fence(__ATOMIC_SEQ_CST);
 }
@@ -76,6 +83,7 @@ inline void __threadfence() {
 #define __threadfence_system __threadfence
 #define __trap __builtin_trap
 #define __popc __builtin_popcount
+#define __ffs __builtin_ffs
 #define __expf expf
 #define __float_as_uint same_bits<uint32_t, float>
 #define __uint_as_float same_bits<float, uint32_t>

@@ -41,6 +41,25 @@ struct workings {
     alignas(16) float likeness[CHUNK][CHUNK];
 };
 
+constexpr uint32_t FILL_ROWS = 4;
+
+/* By one warp: a part of some rows. */
+__device__ void fill_rows(chunk &c, const head_view &h, uint32_t first_row, uint32_t at, delta_part part) {
+    float x[SIZE / WARP][FILL_ROWS];
+    UNROLL
+    for (uint32_t i = 0; i < SIZE / WARP; i++)
+        h.convolve(x[i], first_row + at, part, i * WARP + lane());
+    UNROLL
+    for (uint32_t r = 0; r < FILL_ROWS; r++) {
+        float squares = x[0][r] * x[0][r] + x[1][r] * x[1][r] + x[2][r] * x[2][r] + x[3][r] * x[3][r];
+        float by = part == VALUES ? 1 : h.unit_factor(part, team_sum(squares));
+        __half *to = (part == QUERIES ? c.q : part == KEYS ? c.k : c.v)[at + r];
+        UNROLL
+        for (uint32_t i = 0; i < SIZE / WARP; i++)
+            to[i * WARP + lane()] = __float2half_rn(by * x[i][r]);
+    }
+}
+
 /* By four warps: the two halves of K K', and of Q K'. */
 __device__ void compare_rows(chunk &c, workings &w) {
     uint32_t first = warp() % 2 * 16;
@@ -89,24 +108,14 @@ __global__ void __launch_bounds__(BLOCK, 3) prepare_chunks(const chunks_job __gr
     head_view h(job.all, job.run, blockIdx.y);
     if (blockIdx.x * CHUNK >= h.rows()) return;
     ROLLED
-    for (uint32_t at = warp(); at < CHUNK; at += WARPS) {
-        uint32_t row = blockIdx.x * CHUNK + at;
-        auto r = h.convolve<SIZE / WARP, SIZE / WARP>(min(row, h.rows() - 1), 0);
-        UNROLL
-        for (uint32_t i = 0; i < SIZE / WARP; i++) {
-            c.q[at][i * WARP + lane()] = __float2half_rn(r.q[i]);
-            c.k[at][i * WARP + lane()] = __float2half_rn(r.k[i]);
-            c.v[at][i * WARP + lane()] = __float2half_rn(r.v[i]);
-        }
-        if (lane() == 0) {
-            /* Nothing outlasts such a decay, and a greater one would swamp the sums of the others. */
-            w.logs[at] = row >= h.rows() ? 0 : r.log_decay < -30 ? -30 : r.log_decay;
-            w.betas[at] = row >= h.rows() ? 0 : r.beta;
-        }
-    }
-    __syncthreads();
+    for (uint32_t task = warp(); task < 3 * CHUNK / FILL_ROWS; task += WARPS)
+        fill_rows(c, h, blockIdx.x * CHUNK, task / 3 * FILL_ROWS, (delta_part)(task % 3));
     if (warp() == 0) {
-        float sum = w.logs[lane()];
+        /* Nothing outlasts a decay of e^-30, and a greater one would swamp the sums of the others. */
+        uint32_t row = blockIdx.x * CHUNK + lane();
+        float2 rates = row < h.rows() ? h.rates(row) : float2{};
+        float sum = rates.x < -30 ? -30 : rates.x;
+        w.betas[lane()] = rates.y;
         UNROLL
         for (uint32_t gap = 1; gap < WARP; gap *= 2)
             if (float other = __shfl_sync(ALL_LANES, sum, lane() - gap); lane() >= gap) sum += other;

@@ -6,22 +6,36 @@ namespace {
 
 constexpr uint32_t THREADS = 512, WARPS = THREADS / WARP, LOADS = 8; /* of four values, by a lane */
 
-/* A few rows, ready for the recurrence. */
-template <uint32_t KEYS> struct prepared {
-    static constexpr uint32_t LANES = KEYS / LOADS / 4, COLUMNS = THREADS / LANES, ROWS = 4 * LOADS * 64 / KEYS;
-    alignas(16) float q[ROWS][KEYS], k[ROWS][KEYS];
+/* A few rows, ready for the recurrence but for the lengths of their queries and keys. */
+template <uint32_t SIZE> struct prepared {
+    static constexpr uint32_t LANES = SIZE / LOADS / 4, COLUMNS = THREADS / LANES, ROWS = 2048 / SIZE;
+    static constexpr uint32_t KEY_TASKS = SIZE / WARP, TASKS = 2 * KEY_TASKS + COLUMNS / WARP + 1;
+    alignas(16) float vectors[2][ROWS][SIZE], squares[2][ROWS][KEY_TASKS];
     float v[ROWS][COLUMNS];
     float2 rates[ROWS]; /* the decay, and beta */
 
-    __device__ void fill(const head_view &h, uint32_t row, uint32_t column, uint32_t at) {
-        auto r = h.convolve<KEYS / WARP, COLUMNS / WARP>(row, column);
+    /* A warp's task is 32 channels of a row, or its rates. */
+    __device__ void fill(const head_view &h, uint32_t row, uint32_t column, uint32_t at, uint32_t task) {
+        if (task == TASKS - 1) {
+            float2 own = h.rates(row);
+            if (lane() == 0) rates[at] = {__expf(own.x), own.y};
+            return;
+        }
+        delta_part part = (delta_part)(task / KEY_TASKS);
+        uint32_t d = task % KEY_TASKS * WARP + lane();
+        float x[1];
+        h.convolve(x, row, part, part == VALUES ? column + d : d);
+        (part == VALUES ? v[at] : vectors[part][at])[d] = x[0];
+        float sum = team_sum(x[0] * x[0]);
+        if (part != VALUES && lane() == 0) squares[part][at][task % KEY_TASKS] = sum;
+    }
+
+    __device__ float factor(const head_view &h, delta_part part, uint32_t at) const {
+        float sum = 0;
         UNROLL
-        for (uint32_t i = 0; i < KEYS / WARP; i++)
-            q[at][i * WARP + lane()] = r.q[i], k[at][i * WARP + lane()] = r.k[i];
-        UNROLL
-        for (uint32_t i = 0; i < COLUMNS / WARP; i++)
-            v[at][i * WARP + lane()] = r.v[i];
-        if (lane() == 0) rates[at] = {__expf(r.log_decay), r.beta};
+        for (float square : squares[part][at])
+            sum += square;
+        return h.unit_factor(part, sum);
     }
 
     __device__ static float dot(const float *x, const float4 (&s)[LOADS]) {
@@ -35,16 +49,17 @@ template <uint32_t KEYS> struct prepared {
         return team_sum((sums.x + sums.y) + (sums.z + sums.w), LANES);
     }
 
-    __device__ float step(float4 (&s)[LOADS], uint32_t at) const {
-        float decay = rates[at].x;
-        float news = rates[at].y * (v[at][threadIdx.x / LANES] - decay * dot(k[at], s));
+    __device__ float step(const head_view &h, float4 (&s)[LOADS], uint32_t at) const {
+        float decay = rates[at].x, by = factor(h, KEYS, at);
+        float recalled = decay * by * dot(vectors[KEYS][at], s);
+        float news = by * rates[at].y * (v[at][threadIdx.x / LANES] - recalled);
         UNROLL
         for (uint32_t i = 0; i < LOADS; i++) {
-            float4 a = ((const float4 *)k[at])[i * LANES + lane() % LANES];
+            float4 a = ((const float4 *)vectors[KEYS][at])[i * LANES + lane() % LANES];
             s[i] = {s[i].x * decay + a.x * news, s[i].y * decay + a.y * news,
                     s[i].z * decay + a.z * news, s[i].w * decay + a.w * news};
         }
-        return dot(q[at], s);
+        return factor(h, QUERIES, at) * dot(vectors[QUERIES][at], s);
     }
 };
 
@@ -63,9 +78,9 @@ __device__ void warm_up(const head_view &h) {
 }
 
 /* A block for each value head and run. */
-template <uint32_t KEYS>
+template <uint32_t SIZE>
 __global__ void __launch_bounds__(THREADS) recur(const delta_job __grid_constant__ job) {
-    using rows_type = prepared<KEYS>;
+    using rows_type = prepared<SIZE>;
     __shared__ rows_type rows;
     constexpr uint32_t LANES = rows_type::LANES;
     let_next_start();
@@ -84,11 +99,13 @@ __global__ void __launch_bounds__(THREADS) recur(const delta_job __grid_constant
         await_last();
         for (uint32_t first = 0, count; first < h.rows(); first += count) {
             count = min(h.rows() - first, rows_type::ROWS);
-            if (warp() < count) rows.fill(h, first + warp(), first_column, warp());
+            ROLLED
+            for (uint32_t i = warp(); i < count * rows_type::TASKS; i += WARPS)
+                rows.fill(h, first + i / rows_type::TASKS, first_column, i / rows_type::TASKS, i % rows_type::TASKS);
             __syncthreads();
             ROLLED
             for (uint32_t row = first; row < first + count; row++) {
-                float result = rows.step(s, row - first);
+                float result = rows.step(h, s, row - first);
                 if (loads && lane() % LANES == 0 && row >= h.replayed) h.out(row)[column] = result;
                 UNROLL
                 for (uint32_t i = 0; i < LOADS; i++)

@@ -50,10 +50,7 @@ struct delta_job {
 /* Takes the scratch, and takes each run that is_chunked through the layer. */
 void run_chunks(hr_pass *pass, const delta_job &job);
 
-/* A lane's part of a row, after the convolution: values WARP apart. */
-template <int KEYS, int VALUES> struct delta_row {
-    float q[KEYS], k[KEYS], v[VALUES], log_decay, beta;
-};
+enum delta_part : uint32_t { QUERIES, KEYS, VALUES };
 
 /* One value head in one run. Rows count from the first that is replayed. */
 struct head_view {
@@ -102,50 +99,49 @@ struct head_view {
                 old ? rates + 1 : row_of(job.beta, row) + head};
     }
 
-    /* By one warp, with the values from `column` on. Past a size, and only there, all is 0. */
-    template <int KEYS, int VALUES>
-    __device__ delta_row<KEYS, VALUES> convolve(uint32_t row, uint32_t column) const {
-        constexpr float UNIT_EPSILON = 1e-6F;
+    /* The logarithm of a row's decay, and its beta. */
+    __device__ float2 rates(uint32_t row) const {
+        entry own = at(row + job.layout.shape.conv - 1);
+        float alpha = *own.alpha + __ldg(job.decay_bias + head), beta = *own.beta;
+        return {__ldg(job.decay + head) * (alpha > 20 ? alpha : log1pf(__expf(alpha))), sigmoid(beta)};
+    }
+
+    /* One channel of a part, for COUNT rows from `row` on. Past the run's end it repeats the last. */
+    template <uint32_t COUNT>
+    __device__ void convolve(float (&out)[COUNT], uint32_t row, delta_part part, uint32_t d) const {
         const hr_delta_shape &s = job.layout.shape;
-        delta_row<KEYS, VALUES> r = {};
-        entry own = at(row + s.conv - 1);
-        float alpha = *own.alpha, beta = *own.beta;
-        float bias = __ldg(job.decay_bias + head), rate = __ldg(job.decay + head);
-#pragma unroll 2
-        for (uint32_t tap = 0; tap < s.conv; tap++) {
-            entry e = at(row + tap);
-            const float *weights = job.conv + tap * job.qkv.width;
+        uint32_t size = part == VALUES ? s.value_size : s.key_size, within = min(d, size - 1);
+        uint32_t channel = within + (part == QUERIES ? q_at : part == KEYS ? k_at : v_at);
+        uint32_t old = s.conv - 1 + replayed, last = old + run.rows - 1;
+        const float *journalled = journal(0) + part * s.key_size + within;
+        const float *given = row_of(job.qkv, run.first_row) + channel;
+        UNROLL
+        for (float &x : out)
+            x = 0;
+        for (uint32_t first = 0; first < s.conv; first += 4) {
+            float weights[4], x[COUNT + 3];
             UNROLL
-            for (uint32_t i = 0; i < KEYS; i++) {
-                uint32_t d = min(i * WARP + lane(), s.key_size - 1);
-                r.q[i] += e.q[d] * __ldg(weights + q_at + d);
-                r.k[i] += e.k[d] * __ldg(weights + k_at + d);
+            for (uint32_t i = 0; i < 4; i++)
+                weights[i] = first + i < s.conv ? __ldg(job.conv + (first + i) * job.qkv.width + channel) : 0;
+            UNROLL
+            for (uint32_t i = 0; i < COUNT + 3; i++) {
+                uint32_t index = min(row + first + i, last);
+                x[i] = index < old ? journalled[index * job.layout.entry_floats()]
+                                   : given[(size_t)(index - old) * job.qkv.width];
             }
             UNROLL
-            for (uint32_t i = 0; i < VALUES; i++) {
-                uint32_t d = min(column + i * WARP + lane(), s.value_size - 1);
-                r.v[i] += e.v[d] * __ldg(weights + v_at + d);
-            }
+            for (uint32_t i = 0; i < 4 * COUNT; i++)
+                out[i / 4] += weights[i % 4] * x[i / 4 + i % 4];
         }
-        float q_squares = 0, k_squares = 0;
         UNROLL
-        for (uint32_t i = 0; i < KEYS; i++) {
-            bool inside = i * WARP + lane() < s.key_size;
-            r.q[i] = inside ? activate(r.q[i], HR_SILU) : 0, q_squares += r.q[i] * r.q[i];
-            r.k[i] = inside ? activate(r.k[i], HR_SILU) : 0, k_squares += r.k[i] * r.k[i];
-        }
-        float q_by = inverse_rms(team_sum(q_squares), 1, UNIT_EPSILON) * rsqrtf((float)s.key_size);
-        float k_by = inverse_rms(team_sum(k_squares), 1, UNIT_EPSILON);
-        UNROLL
-        for (uint32_t i = 0; i < KEYS; i++)
-            r.q[i] *= q_by, r.k[i] *= k_by;
-        UNROLL
-        for (uint32_t i = 0; i < VALUES; i++)
-            r.v[i] = column + i * WARP + lane() < s.value_size ? activate(r.v[i], HR_SILU) : 0;
-        alpha += bias;
-        r.log_decay = rate * (alpha > 20 ? alpha : log1pf(__expf(alpha)));
-        r.beta = sigmoid(beta);
-        return r;
+        for (float &x : out)
+            x = d < size ? activate(x, HR_SILU) : 0;
+    }
+
+    /* What brings a query or a key to its length. */
+    __device__ float unit_factor(delta_part part, float squares) const {
+        constexpr float UNIT_EPSILON = 1e-6F;
+        return inverse_rms(squares, 1, UNIT_EPSILON) * (part == QUERIES ? rsqrtf((float)job.layout.shape.key_size) : 1);
     }
 
     /* By one warp: the gated norm of a row's results. */

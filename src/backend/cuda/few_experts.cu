@@ -6,19 +6,14 @@
 
 namespace {
 
-constexpr uint32_t WARPS = BLOCK / WARP, MOST_ROWS = 16; /* of a warp */
-constexpr uint32_t MOST_DOWN_WARPS = 12, DOWN_STAGE_BYTES = 3 << 10, UP_STAGE_BYTES = 32 << 10;
-
-/* How one matrix is cut up. */
-struct cut {
-    matrix m;
-    uint32_t chunk, team;
-};
+constexpr uint32_t MOST_UP_ROWS = WIDE_THREADS, MOST_DOWN_ROWS = 2 * WARP; /* of a block */
+constexpr uint32_t UP_STAGE_BYTES = 20 << 10, DOWN_STAGE_BYTES = 1536;
+static_assert(WIDE_WARPS * DOWN_STAGE_BYTES + 4 * (HR_MAX_EXPERTS_USED + 1) * MOST_DOWN_ROWS <= 48 << 10);
 
 struct experts_job {
     product_input input;
     mixture mix;
-    cut parts[2][HR_EXPERT_PARTS]; /* routed, shared */
+    several<several<cut, HR_EXPERT_PARTS>, 2> parts; /* routed, shared */
     hr_activation activation;
     const uint8_t *pool;
     hr_spot *spots; /* by pair; 0 for the CPU's */
@@ -29,7 +24,9 @@ struct experts_job {
     hr_post *record;
 
     hr_buffer hidden; /* [rows][members] */
-    uint32_t up_rows, down_rows, up_stage_bytes, down_stage_bytes;
+    uint32_t up_rows, up_warp_rows, up_stage_bytes;
+    uint32_t down_share[2]; /* bytes of down for each row of up */
+    uint32_t down_rows, down_warp_rows, down_shift, down_stage_bytes; /* a member has 1 << shift warps */
 
     /* The shared expert's planes are whole addresses. */
     __device__ const uint8_t *slot_at(hr_spot spot) const {
@@ -37,12 +34,16 @@ struct experts_job {
     }
 };
 
-/* By one warp. Each block routes for itself, as far as its own member. */
+/* By one warp. Each block routes for itself, as far as its own member, and one writes the routes. */
 __device__ hr_spot find_spot(const experts_job &job, uint32_t input, uint32_t member) {
-    uint32_t pair = input * job.mix.routes.ids.width + member;
+    uint32_t routes = job.mix.routes.ids.width, pair = input * routes + member;
+    if (member == routes) return 0;
     if (!job.table) return job.spots[pair];
     route_scratch &scratch = *(route_scratch *)(dynamic_shared() + job.up_stage_bytes);
-    pick_routes(job.routing, input, member + 1, scratch);
+    if (blockIdx.x + 1 == gridDim.x && member == 0)
+        route_row(job.routing, input, scratch);
+    else
+        pick_routes(job.routing, input, member + 1, scratch);
     hr_spot spot = __ldg(job.table + scratch.ids[member]);
     if (blockIdx.x == 0 && lane() == 0) {
         job.spots[pair] = spot;
@@ -51,103 +52,99 @@ __device__ hr_spot find_spot(const experts_job &job, uint32_t input, uint32_t me
     return spot;
 }
 
-/* A block has some rows of one member's gate and up; one more block writes a row's routes. */
-__global__ void __launch_bounds__(BLOCK, 4) experts_up(const experts_job __grid_constant__ job) {
-    __shared__ float totals[2][WARPS * MOST_ROWS], warp_squares[WARPS];
+__device__ inline cut in_slot(cut c, const uint8_t *slot) {
+    c.m = in_slot(c.m, slot);
+    return c;
+}
+
+/* A block has some rows of one member's gate and up. */
+__global__ void __launch_bounds__(WIDE_THREADS, 1) experts_up(const experts_job __grid_constant__ job) {
+    __shared__ float totals[2][MOST_UP_ROWS];
+    __shared__ square_sums<1> squares;
     __shared__ hr_spot spot;
     let_next_start();
     uint32_t member = blockIdx.y, input = blockIdx.z;
     bool is_shared = member == job.mix.routes.ids.width;
-    const cut *parts = job.parts[is_shared];
-    uint32_t width = parts[HR_GATE].m.rows, first_row = blockIdx.x * WARPS * job.up_rows;
-    uint32_t row = min(first_row + warp() * job.up_rows, width), rows = min(width - row, job.up_rows);
-    if (job.table && blockIdx.x + member == 0) prefetch(job.table, 4 * job.routing.logits.width, threadIdx.x, BLOCK);
+    const auto &parts = job.parts[is_shared];
+    uint32_t width = parts[HR_GATE].m.rows, first_row = min(blockIdx.x * job.up_rows, width);
+    uint32_t block_rows = min(width - first_row, job.up_rows);
+    uint32_t own = min(warp() * job.up_warp_rows, block_rows), row = first_row + own;
+    uint32_t rows = min(block_rows - own, job.up_warp_rows);
+    if (job.table && blockIdx.x + member == 0)
+        prefetch(job.table, 4 * job.routing.logits.width, threadIdx.x, WIDE_THREADS);
     await_last();
-    if (first_row >= width) {
-        if (job.table && blockIdx.x + 1 == gridDim.x && member + warp() == 0)
-            route_row(job.routing, input, *(route_scratch *)(dynamic_shared() + job.up_stage_bytes));
-        return;
-    }
 
-    float squares[1] = {};
-    if (warp() < WARPS - 1)
-        stage(job.input, input, 0, parts[HR_GATE].m, {dynamic_shared(), parts[HR_GATE].chunk},
-              threadIdx.x, BLOCK - WARP, squares);
-    else if (hr_spot found = is_shared ? 0 : find_spot(job, input, member); lane() == 0)
+    float own_squares = 0;
+    if (warp() < WIDE_WARPS - 1)
+        own_squares = stage<1>(job.input, input, 0, parts[HR_GATE], dynamic_shared(), threadIdx.x, WIDE_THREADS - WARP);
+    else if (hr_spot found = find_spot(job, input, member); lane() == 0)
         spot = found;
+    squares.put(own_squares);
     __syncthreads();
     if (!spot && !is_shared) return;
     const uint8_t *slot = job.slot_at(spot);
-    prefetch_rows(in_slot(parts[HR_GATE].m, slot), row, rows);
     prefetch_rows(in_slot(parts[HR_UP].m, slot), row, rows);
+    prefetch_rows(in_slot(parts[HR_GATE].m, slot), row, rows);
+    /* The next kernel learns too late which weights it needs. */
+    uint32_t share = job.down_share[is_shared];
+    prefetch(in_slot(parts[HR_DOWN].m, slot).plane[HR_CODES] + row * share, rows * share, lane(), WARP);
 
     ROLLED
     for (uint32_t part = HR_GATE; part <= HR_UP; part++) {
-        const matrix m = in_slot(parts[part].m, slot);
-        staged_input x = {dynamic_shared(), parts[part].chunk};
-        bool staged = part == HR_GATE || (x.chunk >= m.cols && x.chunk == parts[HR_GATE].chunk &&
-                                          is_float(m) == is_float(parts[HR_GATE].m));
-        if (!staged) squares[0] = 0;
-        for (uint32_t origin = 0; origin < m.cols; origin += x.chunk) {
+        const cut c = in_slot(parts[part], slot);
+        bool staged = part == HR_GATE || (c.chunk >= c.m.cols && c.staged_bytes == parts[HR_GATE].staged_bytes &&
+                                          is_float(c.m) == is_float(parts[HR_GATE].m));
+        for (uint32_t origin = 0; origin < c.m.cols; origin += c.chunk) {
             if (origin || !staged) {
                 __syncthreads();
-                stage(job.input, input, origin, m, x, threadIdx.x, BLOCK, squares);
+                float more = stage<1>(job.input, input, origin, c, dynamic_shared(), threadIdx.x, WIDE_THREADS);
+                if (part == HR_GATE) squares.put(own_squares += more);
                 __syncthreads();
             }
-            warp_task task = {row, rows, origin, min(origin + x.chunk, m.cols), origin,
-                              parts[part].team};
-            if (rows) multiply_rows<1>(m, task, x, totals[part] + warp() * job.up_rows);
+            multiply_rows<1>(c, {row, rows, origin, min(origin + c.chunk, c.m.cols), origin},
+                             dynamic_shared(), totals[part] + own);
         }
     }
-    /* The next kernel learns too late which weights it needs. */
-    const matrix down = in_slot(parts[HR_DOWN].m, slot);
-    uint32_t share = div_up(down.rows, div_up(width, job.up_rows));
-    uint32_t down_row = min(row / job.up_rows * share, down.rows);
-    if (rows) prefetch_rows(down, down_row, min(down.rows - down_row, share));
-
-    float sum = team_sum(squares[0]);
-    if (lane() == 0) warp_squares[warp()] = sum;
     __syncthreads();
-    if (threadIdx.x >= WARPS * job.up_rows || first_row + threadIdx.x >= width) return;
-    sum = 0;
-    UNROLL
-    for (uint32_t w = 0; w < WARPS; w++)
-        sum += warp_squares[w];
-    float factor = job.input.factor(sum);
+    if (threadIdx.x >= block_rows) return;
+    float factor = job.input.factor(squares.of(0));
     row_of(job.hidden, input * job.mix.members() + member)[first_row + threadIdx.x] =
-        activate(factor * totals[HR_GATE][threadIdx.x], job.activation) * factor *
-        totals[HR_UP][threadIdx.x];
+        activate(factor * totals[HR_GATE][threadIdx.x], job.activation) * factor * totals[HR_UP][threadIdx.x];
 }
 
-/* A block has some columns of one row's result, and a warp for each member. */
-__global__ void __launch_bounds__(MOST_DOWN_WARPS *WARP, 2)
-    experts_down(const experts_job __grid_constant__ job) {
-    __shared__ float totals[HR_MAX_EXPERTS_USED + 1][MOST_ROWS];
-    enter();
-    uint32_t input = blockIdx.y, members = job.mix.members(), row = blockIdx.x * job.down_rows;
-    uint32_t rows = min(job.mix.out.width - row, job.down_rows);
-    float *out = row_of(job.mix.out, input) + row;
-    float sum = threadIdx.x < rows && !job.mix.overwrite ? out[threadIdx.x] : 0;
-    for (uint32_t member = warp(); member < members; member += blockDim.x / WARP) {
+/* A block has some columns of one row's result, and a warp or two for each member. */
+__global__ void __launch_bounds__(WIDE_THREADS, 1) experts_down(const experts_job __grid_constant__ job) {
+    __shared__ float totals[HR_MAX_EXPERTS_USED + 1][MOST_DOWN_ROWS];
+    let_next_start();
+    uint32_t input = blockIdx.y, members = job.mix.members(), first_row = blockIdx.x * job.down_rows;
+    uint32_t block_rows = min(job.mix.out.width - first_row, job.down_rows);
+    uint32_t own = min((warp() & job.down_shift) * job.down_warp_rows, block_rows);
+    uint32_t rows = min(block_rows - own, job.down_warp_rows);
+    uint8_t *memory = dynamic_shared() + warp() * job.down_stage_bytes;
+    float *out = row_of(job.mix.out, input) + first_row;
+    await_last();
+    float sum = threadIdx.x < block_rows && !job.mix.overwrite ? out[threadIdx.x] : 0;
+    ROLLED
+    for (uint32_t member = warp() >> job.down_shift; member < members; member += WIDE_WARPS >> job.down_shift) {
         bool is_shared = member == job.mix.routes.ids.width;
         const cut &part = job.parts[is_shared][HR_DOWN];
         hr_spot spot = is_shared ? 0 : job.spots[input * job.mix.routes.ids.width + member];
-        float weight = job.mix.weight(input, member), unused[1] = {};
-        staged_input x = {dynamic_shared() + warp() * job.down_stage_bytes, part.chunk};
+        float weight = job.mix.weight(input, member), *results = totals[member] + own;
         product_input hidden = {job.hidden, nullptr, nullptr, 0, HR_SILU};
-        for (uint32_t origin = 0; origin < part.m.cols; origin += x.chunk) {
-            stage(hidden, input * members + member, origin, part.m, x, lane(), WARP, unused);
+        for (uint32_t origin = 0; origin < part.m.cols; origin += part.chunk) {
+            stage<1>(hidden, input * members + member, origin, part, memory, lane(), WARP);
             __syncwarp();
             if (!spot && !is_shared) break;
-            multiply_rows<1>(in_slot(part.m, job.slot_at(spot)),
-                             {row, rows, origin, min(origin + x.chunk, part.m.cols), origin, part.team},
-                             x, totals[member]);
+            multiply_rows<1>(in_slot(part, job.slot_at(spot)),
+                             {first_row + own, rows, origin, min(origin + part.chunk, part.m.cols), origin},
+                             memory, results);
             __syncwarp();
         }
-        if (lane() < rows) totals[member][lane()] = spot || is_shared ? weight * totals[member][lane()] : 0;
+        if (lane() < rows) results[lane()] = spot || is_shared ? weight * results[lane()] : 0;
     }
     __syncthreads();
-    if (threadIdx.x >= rows) return;
+    if (threadIdx.x >= block_rows) return;
+#pragma unroll 3
     for (uint32_t member = 0; member < members; member++)
         sum += totals[member][threadIdx.x];
     out[threadIdx.x] = sum;
@@ -174,7 +171,7 @@ struct mail_job {
 
     /* The warps that route. */
     __host__ __device__ uint32_t routers() const {
-        return HR_MIN(WARPS, (40 << 10) / route_scratch::bytes(routing));
+        return HR_MIN(BLOCK / WARP, (40 << 10) / route_scratch::bytes(routing));
     }
     __device__ uint32_t pairs() const {
         return mix.out.rows * mix.routes.ids.width;
@@ -293,10 +290,27 @@ __global__ void __launch_bounds__(BLOCK) add_sums(const mail_job __grid_constant
 
 /* ---- Launching ----------------------------------------------------------------------------- */
 
-cut cut_of(const matrix &m, uint32_t stage_bytes, uint32_t *most_bytes) {
-    uint32_t chunk = chunk_within(m, stage_bytes);
-    *most_bytes = HR_MAX(*most_bytes, staged_bytes(m, chunk));
-    return {m, chunk, team_for(m, HR_MIN(chunk, m.cols))};
+void cut_experts(experts_job &job, const expert_matrices &matrices, uint32_t multiprocessors) {
+    uint32_t rows = job.mix.out.rows, members = job.mix.members();
+    for (uint32_t shared = 0; shared <= members - job.mix.routes.ids.width; shared++) {
+        const matrix *parts = shared ? matrices.shared : matrices.routed;
+        for (uint32_t part = HR_GATE; part < HR_EXPERT_PARTS; part++) {
+            const cut &c = job.parts[shared][part] =
+                cut_within(parts[part], part == HR_DOWN ? DOWN_STAGE_BYTES : UP_STAGE_BYTES);
+            uint32_t &most = part == HR_DOWN ? job.down_stage_bytes : job.up_stage_bytes;
+            most = HR_MAX(most, c.staged_bytes);
+        }
+        job.down_share[shared] = parts[HR_DOWN].rows * parts[HR_DOWN].row_bytes / parts[HR_UP].rows;
+    }
+    uint32_t step = job.parts[0][HR_GATE].step(), blocks = HR_MAX(multiprocessors / (rows * members), 1);
+    job.up_rows = HR_MIN(round_up(div_up(job.hidden.width, blocks), step), MOST_UP_ROWS);
+    job.up_warp_rows = round_up(div_up(job.up_rows, WIDE_WARPS), step);
+
+    step = job.parts[0][HR_DOWN].step(), blocks = HR_MAX(multiprocessors / rows, 1);
+    job.down_shift = 2 * members <= WIDE_WARPS;
+    job.down_warp_rows = HR_MIN(round_up(div_up(job.mix.out.width, blocks << job.down_shift), step),
+                                WARP);
+    job.down_rows = job.down_warp_rows << job.down_shift;
 }
 
 mail_job mail_for(const hr_cuda *cuda, const hr_experts *op, hr_spot *spots, uint32_t *misses) {
@@ -326,18 +340,16 @@ void run_few_experts(hr_pass *pass, const hr_experts *op, const expert_matrices 
     hr_courier_expect(courier, pass, op);
     if (!hr_pass_live(pass)) return;
 
-    experts_job job = {input_of(op->input), mixture_of(op), {}, op->activation,
-                       hr_vram_address(cuda->store->vram, 0), spots, nullptr, cuda->routing, &courier->posts[op->layer], hidden, 0, 0, 0, 0};
-    for (int shared = 0; shared <= (op->shared != nullptr); shared++) {
-        const matrix *parts = shared ? matrices.shared : matrices.routed;
-        job.parts[shared][HR_GATE] = cut_of(parts[HR_GATE], UP_STAGE_BYTES, &job.up_stage_bytes);
-        job.parts[shared][HR_UP] = cut_of(parts[HR_UP], UP_STAGE_BYTES, &job.up_stage_bytes);
-        job.parts[shared][HR_DOWN] = cut_of(parts[HR_DOWN], DOWN_STAGE_BYTES, &job.down_stage_bytes);
-    }
-    uint32_t step = 2 * WARP / job.parts[0][HR_GATE].team, warps = cuda->multiprocessors * 4 * WARPS;
-    job.up_rows = HR_MIN(round_up(div_up(rows * members * width, warps), step), MOST_ROWS);
-    job.down_rows = rows * op->out.width / 8 > 2 * cuda->multiprocessors ? MOST_ROWS : 8;
-    uint32_t down_warps = HR_MIN(members, MOST_DOWN_WARPS);
+    experts_job job = {};
+    job.input = input_of(op->input);
+    job.mix = mixture_of(op);
+    job.activation = op->activation;
+    job.pool = hr_vram_address(cuda->store->vram, 0);
+    job.spots = spots;
+    job.routing = cuda->routing;
+    job.record = &courier->posts[op->layer];
+    job.hidden = hidden;
+    cut_experts(job, matrices, cuda->multiprocessors);
 
     mail_job mail = mail_for(cuda, op, spots, misses);
     if (courier->silent) {
@@ -347,10 +359,9 @@ void run_few_experts(hr_pass *pass, const hr_experts *op, const expert_matrices 
         launch(pass, obey_orders, {PULL_BLOCKS}, mail);
     }
     launch(pass, experts_up,
-           {{div_up(width, WARPS * job.up_rows) + courier->silent, members, rows}, BLOCK, job.up_stage_bytes + route_scratch::bytes(cuda->routing)}, job);
+           {{div_up(width, job.up_rows), members, rows}, WIDE_THREADS,
+            job.up_stage_bytes + route_scratch::bytes(cuda->routing)}, job);
     launch(pass, experts_down,
-           {{div_up(op->out.width, job.down_rows), rows}, down_warps * WARP,
-            down_warps * job.down_stage_bytes},
-           job);
+           {{div_up(op->out.width, job.down_rows), rows}, WIDE_THREADS, WIDE_WARPS * job.down_stage_bytes}, job);
     if (!courier->silent) launch(pass, add_sums, {div_up(rows * op->out.width, BLOCK)}, mail);
 }

@@ -2,7 +2,7 @@
  *
  * A piece is 32 values of a row: two groups of 16 that lie GAP groups apart, so that one load
  * brings both. Each group has signed bytes, a scale and a minimum, which includes any zero point.
- * Float types are read 8 values at a time. Loads may run a few bytes past a plane.
+ * A piece is named by which eight pieces it is among, and its place there. Float types are read 8 values at a time. Loads may run a few bytes past a plane.
  */
 #ifndef HR_CUDA_FORMATS_CUH
 #define HR_CUDA_FORMATS_CUH
@@ -24,6 +24,25 @@ template <typename Format> __device__ inline uint32_t group_of(uint32_t index, u
 
 /* ---- Loads --------------------------------------------------------------------------------- */
 
+/* An address that is some words past one of unknown alignment, which its loads then share. */
+struct skewed {
+    const uint32_t *words;
+    uint32_t shift;
+
+    __device__ skewed(const uint8_t *from, uint32_t offset)
+        : words((const uint32_t *)(from - (size_t)from % 4) + offset / 4), shift(8 * (uint32_t)(size_t)from) {}
+};
+
+template <int ALIGNMENT, int WORDS> __device__ inline void load_words(uint32_t (&to)[WORDS], skewed from) {
+    uint32_t around[WORDS + 1];
+    UNROLL
+    for (int i = 0; i <= WORDS; i++)
+        around[i] = __ldg(from.words + i);
+    UNROLL
+    for (int i = 0; i < WORDS; i++)
+        to[i] = __funnelshift_r(around[i], around[i + 1], from.shift);
+}
+
 template <int ALIGNMENT, int WORDS>
 __device__ inline void load_words(uint32_t (&to)[WORDS], const uint8_t *from) {
     if constexpr (ALIGNMENT % 16 == 0 && WORDS == 4) {
@@ -40,11 +59,7 @@ __device__ inline void load_words(uint32_t (&to)[WORDS], const uint8_t *from) {
         for (int i = 0; i < WORDS; i++)
             to[i] = __ldg((const uint32_t *)from + i);
     } else {
-        uint32_t lead = (uint32_t)(size_t)from % 4, around[WORDS + 1];
-        load_words<4>(around, from - lead);
-        UNROLL
-        for (int i = 0; i < WORDS; i++)
-            to[i] = __funnelshift_r(around[i], around[i + 1], 8 * lead);
+        load_words<ALIGNMENT>(to, skewed(from, 0));
     }
 }
 
@@ -95,7 +110,7 @@ __device__ inline uint32_t even_signs(uint32_t bits) {
     return (bits & 127) | (__popc(bits & 127) & 1) << 7;
 }
 
-template <int ALIGNMENT> __device__ inline void load_nibbles(piece &p, const uint8_t *from) {
+template <int ALIGNMENT, typename Address> __device__ inline void load_nibbles(piece &p, Address from) {
     uint32_t words[4];
     load_words<ALIGNMENT>(words, from);
     UNROLL
@@ -120,14 +135,15 @@ __device__ inline void load_levels(piece &p, const matrix &m, const uint8_t *fro
 
 /* Adds BITS bits of each byte, from `shift` on for the first group and STEP further for the second,
  * above the codes' lowest PLACE. */
-template <int ALIGNMENT, int BITS, int STEP, int PLACE>
-__device__ inline void add_stripes(piece &p, const uint8_t *from, uint32_t shift) {
+template <int ALIGNMENT, int BITS, int STEP, int PLACE, typename Address>
+__device__ inline void add_stripes(piece &p, Address from, uint32_t shift) {
     uint32_t words[4];
     load_words<ALIGNMENT>(words, from);
     UNROLL
     for (int i = 0; i < 8; i++) {
-        uint32_t bits = words[i % 4] >> (shift + i / 4 * STEP) & ((1 << BITS) - 1) * EACH_BYTE;
-        p.code[i / 4][i % 4] = PLACE ? p.code[i / 4][i % 4] | bits << PLACE : bits;
+        uint32_t turned = __funnelshift_r(words[i % 4], words[i % 4], shift + i / 4 * STEP - PLACE);
+        uint32_t bits = turned & ((1 << BITS) - 1) * EACH_BYTE << PLACE;
+        p.code[i / 4][i % 4] = PLACE ? p.code[i / 4][i % 4] | bits : bits;
     }
 }
 
@@ -168,9 +184,9 @@ template <uint32_t BYTES_, uint32_t PIECES, uint32_t GAP_, bool HAS_MIN_, typena
 struct gguf_format {
     static constexpr bool IS_FLOAT = false, HAS_MIN = HAS_MIN_;
     static constexpr uint32_t BYTES = BYTES_, GAP = GAP_;
-    __device__ static piece load_piece(const matrix &m, uint32_t row, uint32_t index) {
+    __device__ static piece load_piece(const matrix &m, uint32_t row, uint32_t eight, uint32_t q) {
         piece p;
-        Format::load(p, m, codes_of(m, row) + index / PIECES * BYTES, index % PIECES);
+        Format::load(p, m, codes_of(m, row) + q / PIECES * BYTES + eight * (8 / PIECES * BYTES), q % PIECES);
         return p;
     }
 };
@@ -247,8 +263,8 @@ GGUF_FORMAT(q2_k, 84, 8, 2, true) {
 }
 
 GGUF_FORMAT(q3_k, 110, 8, 2, true) {
-    add_stripes<BYTES, 2, 2, 0>(p, block + 32 + q / 4 * 32 + q % 2 * 16, q / 2 % 2 * 4);
-    add_stripes<BYTES, 1, 1, 2>(p, block + q % 2 * 16, q / 2 * 2);
+    add_stripes<BYTES, 2, 2, 0>(p, skewed(block, 32 + q / 4 * 32 + q % 2 * 16), q / 2 % 2 * 4);
+    add_stripes<BYTES, 1, 1, 2>(p, skewed(block, q % 2 * 16), q / 2 * 2);
     uint32_t low = load_word<BYTES>(block + 96 + q / 2 % 2 * 4) >> (q % 2 * 8 + q / 4 * 4);
     uint32_t high = load_word<BYTES>(block + 104) >> (q % 2 * 8 + q / 2 * 2);
     uint32_t scales = (low & 0x000f000f) | (high & 0x00030003) << 4;
@@ -279,8 +295,8 @@ GGUF_FORMAT(q5_k, 176, 8, 2, true) {
 }
 
 GGUF_FORMAT(q6_k, 210, 8, 4, true) {
-    load_nibbles<BYTES>(p, block + 16 * q);
-    add_stripes<BYTES, 2, 4, 4>(p, block + 128 + q / 4 * 32 + q % 2 * 16, q / 2 % 2 * 2);
+    load_nibbles<BYTES>(p, skewed(block, 16 * q));
+    add_stripes<BYTES, 2, 4, 4>(p, skewed(block, 128 + q / 4 * 32 + q % 2 * 16), q / 2 % 2 * 2);
     const int8_t *scales = (const int8_t *)block + 192 + q / 4 * 8 + q % 4;
     float d = load_half(block + 208);
     set_scales(p, d * (float)__ldg(scales), d * (float)__ldg(scales + 4), 32);
@@ -406,8 +422,9 @@ GGUF_FORMAT(iq3_s, 110, 8, 1, false) {
 template <int BITS> struct mlx {
     static constexpr bool IS_FLOAT = false, HAS_MIN = true;
     static constexpr uint32_t GAP = 1;
-    __device__ static piece load_piece(const matrix &m, uint32_t row, uint32_t index) {
+    __device__ static piece load_piece(const matrix &m, uint32_t row, uint32_t eight, uint32_t q) {
         piece p;
+        uint32_t index = 8 * eight + q;
         load_fields<4 * BITS, BITS>(p, codes_of(m, row) + index * 4 * BITS);
         size_t block = (size_t)row * (m.cols >> m.block_shift) + (index * PIECE >> m.block_shift);
         float scale = load_scale(m, HR_SCALES, block), bias = load_scale(m, HR_BIASES, block);
@@ -422,8 +439,9 @@ template <int BITS> struct mlx {
 struct mlx_mxfp4 {
     static constexpr bool IS_FLOAT = false, HAS_MIN = false;
     static constexpr uint32_t GAP = 1;
-    __device__ static piece load_piece(const matrix &m, uint32_t row, uint32_t index) {
+    __device__ static piece load_piece(const matrix &m, uint32_t row, uint32_t eight, uint32_t q) {
         piece p;
+        uint32_t index = 8 * eight + q;
         uint32_t words[4], levels[4];
         load_words<16>(words, codes_of(m, row) + 16 * index);
         load_words<16>(levels, m.table);

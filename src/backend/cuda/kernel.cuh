@@ -32,13 +32,33 @@ struct launch_shape {
     bool asks = false; /* the host must answer it */
 };
 
-/* The queue compares arguments byte for byte. */
+/* An argument must hold this in place of an array of structs, in which the __builtin_clear_padding
+ * of GCC 12 clears more than the padding. */
+template <typename T, size_t COUNT> struct several {
+    T first;
+    several<T, COUNT - 1> rest;
+
+    __host__ __device__ T &operator[](size_t i) {
+        return ((T *)this)[i];
+    }
+    __host__ __device__ const T &operator[](size_t i) const {
+        return ((const T *)this)[i];
+    }
+};
+
+template <typename T> struct several<T, 1> {
+    T first;
+};
+
+/* The queue compares arguments byte for byte. Stray padding would only cost it a graph. */
 template <typename Parameter>
 void launch(const hr_pass *pass, void (*kernel)(Parameter), launch_shape shape,
             std::decay_t<Parameter> argument) {
     if (!shape.grid.x || !shape.grid.y || !shape.grid.z) return;
     if (hr_cuda_of(pass)->unchecked.rows) hr_cuda_check_now(pass);
+#if !defined(__clang__) && __GNUC__ >= 11
     __builtin_clear_padding(&argument);
+#endif
     hr_launch header = {(const void *)kernel, {shape.grid.x, shape.grid.y, shape.grid.z},
                         shape.threads,        shape.shared_bytes,
                         sizeof argument,      shape.asks};
@@ -192,38 +212,43 @@ struct product_input {
     float epsilon;
     hr_activation activation;
 
-    __device__ float value(size_t row, uint32_t column, float &squares) const {
-        float x = row_of(rows, row)[column];
-        squares += x * x;
-        if (norm) return x * __ldg(norm + column);
-        return gate ? x * activate(gate[row * rows.width + column], activation) : x;
-    }
-
-    /* COUNT times four values; the width is a multiple of 4. A load that follows a branch waits
-     * for those before it, so all are started first. Zeros where a column is past `end`. */
-    template <int COUNT, typename Place>
-    __device__ void load(float4 (&x)[COUNT], Place place_of, uint32_t end, float (&squares)[COUNT]) const {
-        float4 by[COUNT];
-        UNROLL
-        for (int i = 0; i < COUNT; i++) {
-            uint2 place = place_of(i); /* row, column */
-            size_t at = (size_t)place.x * rows.width + place.y;
-            bool inside = place.y < end;
-            x[i] = inside ? *(const float4 *)((const float *)rows.address + at) : float4{};
-            by[i] = inside && (norm || gate) ? *(const float4 *)(norm ? norm + place.y : gate + at)
-                                             : float4{1, 1, 1, 1};
+    /* Four times four values, `gap` apart, with zeros from `end` on. Returns their squares' sum. A
+     * load that follows a branch waits for those before it, so all are started first. */
+    __device__ float load(float4 (&x)[4], uint32_t row, uint32_t column, uint32_t gap, uint32_t end) const {
+        size_t start = (size_t)row * rows.width;
+        const float *from = (const float *)rows.address + start, *factors = gate ? gate + start : norm;
+        float4 by[4];
+        float squares = 0;
+        if ((rows.width | end) % 4) {
+            load_ragged(x, from, column, gap, end);
+            if (factors) load_ragged(by, factors, column, gap, end);
+        } else {
+            UNROLL
+            for (uint32_t i = 0, at = column; i < 4; i++, at += gap) {
+                x[i] = at < end ? *(const float4 *)(from + at) : float4{};
+                by[i] = at < end && factors ? *(const float4 *)(factors + at) : float4{};
+            }
         }
         if (gate) {
             UNROLL
-            for (int i = 0; i < COUNT; i++)
-                by[i] = {activate(by[i].x, activation), activate(by[i].y, activation),
-                         activate(by[i].z, activation), activate(by[i].w, activation)};
+            for (float4 &four : by)
+                four = {activate(four.x, activation), activate(four.y, activation),
+                        activate(four.z, activation), activate(four.w, activation)};
         }
+        if (!factors) return 0;
         UNROLL
-        for (int i = 0; i < COUNT; i++) {
-            squares[i] += x[i].x * x[i].x + x[i].y * x[i].y + x[i].z * x[i].z + x[i].w * x[i].w;
+        for (int i = 0; i < 4; i++) {
+            squares += x[i].x * x[i].x + x[i].y * x[i].y + x[i].z * x[i].z + x[i].w * x[i].w;
             x[i] = {x[i].x * by[i].x, x[i].y * by[i].y, x[i].z * by[i].z, x[i].w * by[i].w};
         }
+        return squares;
+    }
+
+    __device__ static void load_ragged(float4 (&x)[4], const float *from, uint32_t at, uint32_t gap, uint32_t end) {
+        auto value = [&](uint32_t column) { return column < end ? from[column] : 0; };
+        UNROLL
+        for (uint32_t i = 0; i < 4; i++, at += gap)
+            x[i] = {value(at), value(at + 1), value(at + 2), value(at + 3)};
     }
 
     __device__ float factor(float squares) const {

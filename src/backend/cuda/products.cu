@@ -28,7 +28,7 @@ __global__ void __launch_bounds__(BLOCK) gather(const gather_job __grid_constant
             }
         } else {
             EACH_THREAD (at, m.cols / PIECE) {
-                piece p = Format::load_piece(m, row, at);
+                piece p = Format::load_piece(m, row, at / 8, at % 8);
                 UNROLL
                 for (uint32_t i = 0; i < 8; i++) {
                     float scale = job.scale * p.scale[i / 4], min = job.scale * p.min[i / 4];

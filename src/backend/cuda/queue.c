@@ -52,7 +52,6 @@ static void start(hr_queue *queue, const hr_launch *launch) {
     int knob_count = queue->overlaps;
 #ifndef HR_EMULATOR_RUNTIME_API_H
     if (getenv("NOPDL")) overlap[0].val.programmaticStreamSerializationAllowed = 0;
-    if (getenv("CARVE") && queue->records) { overlap[1].id = cudaLaunchAttributePreferredSharedMemoryCarveout; overlap[1].val.sharedMemCarveout = atoi(getenv("CARVE")); knob_count = 2; }
 #endif
     cudaLaunchConfig_t config = {.gridDim = {launch->grid[0], launch->grid[1], launch->grid[2]},
                                  .blockDim = {launch->threads, 1, 1},

@@ -37,19 +37,7 @@ struct fill_job {
     tile_list list;
 };
 
-constexpr uint32_t FILL_LOADS = 4, FILL_STEP = FILL_LOADS * 4 * WARP;
-
-/* Four values each, 4 * WARP apart. */
-__device__ inline void load_values(const product_input &input, uint32_t row, uint32_t at,
-                                   float4 (&x)[FILL_LOADS], float (&squares)[FILL_LOADS]) {
-    uint32_t width = input.rows.width;
-    if (width % 4 == 0)
-        return input.load(x, [&](uint32_t i) { return uint2{row, at + i * 4 * WARP}; }, width, squares);
-    auto value = [&](uint32_t column) { return column < width ? input.value(row, column, squares[0]) : 0; };
-    UNROLL
-    for (uint32_t i = 0; i < FILL_LOADS; i++, at += 4 * WARP)
-        x[i] = {value(at), value(at + 1), value(at + 2), value(at + 3)};
-}
+constexpr uint32_t FILL_GAP = 4 * WARP, FILL_STEP = 4 * FILL_GAP;
 
 /* A warp for each row. */
 __global__ void __launch_bounds__(BLOCK) fill(const fill_job __grid_constant__ job) {
@@ -58,24 +46,24 @@ __global__ void __launch_bounds__(BLOCK) fill(const fill_job __grid_constant__ j
     uint32_t member = blockIdx.x * (BLOCK / WARP) + warp();
     if (member >= tile.count) return;
     uint32_t row = tile[member], bits = 0;
-    float squares[FILL_LOADS] = {};
-    float4 x[FILL_LOADS];
+    float squares = 0;
+    float4 x[4];
     for (uint32_t at = 4 * lane(); at < job.to.stride; at += FILL_STEP) {
-        load_values(job.input, row, at, x, squares);
+        squares += job.input.load(x, row, at, FILL_GAP, job.input.rows.width);
         UNROLL
         for (const float4 &four : x)
             bits = max(bits, magnitude_bits(four));
     }
     constexpr float TOP = 1024;
     float largest = __uint_as_float(warp_max(bits)), gain = largest > 1e-30F ? TOP / largest : 0;
-    float factor = job.input.factor(team_sum(squares[0] + squares[1] + squares[2] + squares[3]));
+    float factor = job.input.factor(team_sum(squares));
     if (lane() == 0) job.to.scales[row] = largest / TOP * factor;
     uint2 *out = (uint2 *)(job.to.values + (size_t)row * job.to.stride);
     for (uint32_t at = 4 * lane(); at < job.to.stride; at += FILL_STEP) {
-        if (job.to.stride > FILL_STEP) load_values(job.input, row, at, x, squares);
+        if (job.to.stride > FILL_STEP) job.input.load(x, row, at, FILL_GAP, job.input.rows.width);
         UNROLL
-        for (uint32_t i = 0; i < FILL_LOADS; i++)
-            if (at + i * 4 * WARP < job.to.stride)
+        for (uint32_t i = 0; i < 4; i++)
+            if (at + i * FILL_GAP < job.to.stride)
                 out[at / 4 + i * WARP] = {pack_halves(x[i].x * gain, x[i].y * gain),
                                           pack_halves(x[i].z * gain, x[i].w * gain)};
     }
@@ -88,8 +76,8 @@ template <typename Format, bool IS_FLOAT = Format::IS_FLOAT> struct fragment {
     __half2 scale[2], min[2];
 
     __device__ void load(const matrix &m, uint32_t row, uint32_t index) {
-        bool inside = index < m.cols / PIECE;
-        piece p = Format::load_piece(m, row, inside ? index : 0);
+        if (index >= m.cols / PIECE) index = 0;
+        piece p = Format::load_piece(m, row, index / 8, index % 8);
         UNROLL
         for (int g = 0; g < 2; g++) {
             UNROLL
@@ -132,7 +120,7 @@ template <typename Format> struct fragment<Format, true> {
 /* Matrices of one format. */
 struct tensor_job {
     operand input;
-    product works[HR_MAX_PROJECTIONS];
+    several<product, HR_MAX_PROJECTIONS> works;
     uint32_t end_blocks[HR_MAX_PROJECTIONS];
     tile_list list;
 };

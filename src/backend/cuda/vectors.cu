@@ -4,85 +4,82 @@
 
 namespace {
 
-constexpr uint32_t WARPS = BLOCK / WARP, MOST_WARP_ROWS = 32, STAGE_BYTES = 32 << 10;
+constexpr uint32_t MOST_ROWS = WIDE_THREADS; /* of a block, times its slices */
+constexpr uint32_t STAGE_BYTES = 32 << 10;
 constexpr int SEVERAL = 4; /* inputs that share the unpacking of a row */
 
-/* A block's warps are `slices` to a row, each with a part of the chunk. */
+/* One matrix's blocks. Where rows are few, several warps share one, each with a slice of the chunk.
+ */
 struct share {
-    product work;
-    uint32_t end_block, chunk, slices, warp_rows, team;
+    cut part;
+    hr_buffer out;
+    float scale;
+    bool add;
+    uint32_t block_rows, warp_rows, slice_shift;
 };
 
 struct vector_job {
     product_input input;
-    share shares[HR_MAX_PROJECTIONS];
+    uint32_t first_blocks[HR_MAX_PROJECTIONS];
+    several<share, HR_MAX_PROJECTIONS> shares;
     uint32_t *fault, fault_code; /* to report if the input is not finite, unless that is 0 */
 };
 
 template <int INPUTS>
-__global__ void __launch_bounds__(BLOCK, INPUTS == 1 ? 4 : 3)
-    project_vectors(const vector_job __grid_constant__ job) {
-    __shared__ float totals[WARPS][MOST_WARP_ROWS * INPUTS], warp_squares[WARPS][INPUTS];
+__global__ void __launch_bounds__(WIDE_THREADS, 1) project_vectors(const vector_job __grid_constant__ job) {
+    __shared__ float totals[MOST_ROWS * INPUTS]; /* [slice][row][input] */
+    __shared__ square_sums<INPUTS> squares;
     let_next_start();
-    uint32_t which = 0;
-    while (blockIdx.x >= job.shares[which].end_block)
-        which++;
+    uint32_t which = (blockIdx.x >= job.first_blocks[1]) + (blockIdx.x >= job.first_blocks[2]) +
+                     (blockIdx.x >= job.first_blocks[3]);
     const share &s = job.shares[which];
-    const matrix m = s.work.matrix;
-    uint32_t block_rows = WARPS / s.slices * s.warp_rows, first_input = blockIdx.y * INPUTS;
-    uint32_t first_row = (blockIdx.x - (which ? job.shares[which - 1].end_block : 0)) * block_rows;
-    uint32_t row = min(first_row + warp() / s.slices * s.warp_rows, m.rows);
-    uint32_t rows = min(m.rows - row, s.warp_rows), slice = warp() % s.slices;
-    if (rows && slice == 0) prefetch_rows(m, row, rows);
-    if (job.input.norm && blockIdx.x == 0) prefetch(job.input.norm, 4 * m.cols, threadIdx.x, BLOCK);
+    const cut c = s.part;
+    uint32_t first_row = (blockIdx.x - job.first_blocks[which]) * s.block_rows;
+    uint32_t block_rows = min(c.m.rows - first_row, s.block_rows), first_input = blockIdx.y * INPUTS;
+    uint32_t row = min((warp() >> s.slice_shift) * s.warp_rows, block_rows);
+    uint32_t rows = min(block_rows - row, s.warp_rows), slice = warp() & ((1U << s.slice_shift) - 1);
+    if (slice == 0) prefetch_rows(c.m, first_row + row, min(rows, 2 * c.step()));
     await_last();
 
-    staged_input x = {dynamic_shared(), s.chunk};
-    float squares[INPUTS] = {};
-    for (uint32_t origin = 0; origin < m.cols; origin += s.chunk) {
-        if (origin) __syncthreads();
-        stage(job.input, first_input, origin, m, x, threadIdx.x, BLOCK, squares);
+    float *out = row_of(s.out, first_input) + first_row + threadIdx.x, old[INPUTS] = {}, own_squares = 0;
+    uint32_t inputs = threadIdx.x < block_rows ? job.input.rows.rows - first_input : 0;
+    UNROLL
+    for (uint32_t i = 0; i < INPUTS; i++)
+        if (s.add && i < inputs) old[i] = out[i * s.out.width];
+    for (uint32_t origin = 0; origin < c.m.cols; origin += c.chunk) {
+        own_squares += stage<INPUTS>(job.input, first_input, origin, c, dynamic_shared(), threadIdx.x, WIDE_THREADS);
+        squares.put(own_squares);
         __syncthreads();
-        uint32_t end = min(origin + s.chunk, m.cols);
-        uint32_t width = round_up(div_up(end - origin, s.slices), CHUNK_STEP);
+        uint32_t end = min(origin + c.chunk, c.m.cols);
+        uint32_t width = round_up(((end - origin - 1) >> s.slice_shift) + 1, CHUNK_STEP);
         uint32_t first = origin + slice * width;
-        if (rows)
-            multiply_rows<INPUTS>(m, {row, rows, first, min(first + width, end), origin, s.team}, x,
-                                  totals[warp()]);
+        multiply_rows<INPUTS>(c, {first_row + row, rows, first, min(first + width, end), origin},
+                              dynamic_shared(), totals + (slice * s.block_rows + row) * INPUTS);
+        __syncthreads();
     }
     UNROLL
-    for (int i = 0; i < INPUTS; i++) {
-        float sum = team_sum(squares[i]);
-        if (lane() == 0) warp_squares[warp()][i] = sum;
-    }
-    __syncthreads();
-
-    if (threadIdx.x >= block_rows || first_row + threadIdx.x >= m.rows) return;
-    uint32_t first_warp = threadIdx.x / s.warp_rows * s.slices, own = threadIdx.x % s.warp_rows;
-    for (uint32_t i = 0; i < INPUTS && first_input + i < job.input.rows.rows; i++) {
-        float sum = 0, square_sum = 0, *out = row_of(s.work.out, first_input + i) + first_row;
-        float old = s.work.add ? out[threadIdx.x] : 0;
-        for (uint32_t w = 0; w < s.slices; w++)
-            sum += totals[first_warp + w][own * INPUTS + i];
-        UNROLL
-        for (uint32_t w = 0; w < WARPS; w++)
-            square_sum += warp_squares[w][i];
-        out[threadIdx.x] = old + sum * s.work.scale * job.input.factor(square_sum);
+    for (uint32_t i = 0; i < INPUTS; i++) {
+        if (i >= inputs) return;
+        float sum = 0, square_sum = squares.of(i);
+        ROLLED
+        for (uint32_t part = 0; part < 1U << s.slice_shift; part++)
+            sum += totals[(part * s.block_rows + threadIdx.x) * INPUTS + i];
+        out[i * s.out.width] = old[i] + sum * s.scale * job.input.factor(square_sum);
         if (job.fault_code && !is_finite(square_sum) && blockIdx.x + threadIdx.x == 0)
             report(job.fault, job.fault_code);
     }
 }
 
-/* Every block stages the inputs, so there should be no more than fill the card about once. */
-share share_for(const product &work, uint32_t inputs, uint32_t all_rows, uint32_t warps) {
+/* A block has about so many rows. */
+share share_for(const product &work, uint32_t inputs, uint32_t rows) {
+    share s = {cut_within(work.matrix, STAGE_BYTES / inputs), work.out, work.scale, work.add, 0, 0, 0};
     const matrix &m = work.matrix;
-    share s = {work, 0, chunk_within(m, STAGE_BYTES / inputs), 1, 0, 0};
-    uint32_t columns = HR_MIN(s.chunk, m.cols), least_slice = is_float(m) ? 256 : 1024;
-    while (s.slices < WARPS && all_rows * s.slices <= warps && columns / s.slices >= 2 * least_slice)
-        s.slices *= 2;
-    s.team = team_for(m, columns / s.slices);
-    uint32_t step = 2 * WARP / s.team;
-    s.warp_rows = HR_MIN(round_up(div_up(all_rows, warps), step), MOST_WARP_ROWS);
+    uint32_t columns = HR_MIN(s.part.chunk, m.cols), least_slice = WARP * (is_float(m) ? 8 : PIECE);
+    uint32_t steps = div_up(HR_MIN(HR_MIN(rows, m.rows), MOST_ROWS), s.part.step());
+    while (steps << (s.slice_shift + 1) <= WIDE_WARPS && columns >> (s.slice_shift + 1) >= least_slice)
+        s.slice_shift++;
+    s.warp_rows = div_up(steps, WIDE_WARPS >> s.slice_shift) * s.part.step();
+    s.block_rows = steps * s.part.step();
     return s;
 }
 
@@ -90,21 +87,26 @@ share share_for(const product &work, uint32_t inputs, uint32_t all_rows, uint32_
 
 void multiply_vectors(const hr_pass *pass, const product_input &input, const product *list,
                       size_t count) {
-    uint32_t inputs = input.rows.rows == 1 ? 1 : SEVERAL, turns = div_up(input.rows.rows, inputs);
-    uint32_t warps = hr_cuda_of(pass)->multiprocessors * 3 * WARPS, rows = 0, blocks = 0, bytes = 0;
-    for (size_t i = 0; i < count; i++)
-        rows += list[i].matrix.rows * turns;
     hr_cuda *cuda = hr_cuda_of(pass);
-    vector_job job = {input, {}, cuda->fault, 0};
-    if (input.norm && cuda->unchecked.address == input.rows.address && cuda->unchecked.rows == input.rows.rows) {
+    uint32_t inputs = input.rows.rows == 1 ? 1 : SEVERAL, turns = div_up(input.rows.rows, inputs);
+    vector_job job = {input, {0, UINT32_MAX, UINT32_MAX, UINT32_MAX}, {}, cuda->fault, 0};
+    if (input.norm && cuda->unchecked.address == input.rows.address &&
+        cuda->unchecked.rows == input.rows.rows) {
         job.fault_code = cuda->unchecked_fault;
         cuda->unchecked.rows = 0;
     }
+    /* The blocks fill the card a whole number of times, though each matrix's last may be short. */
+    uint32_t rows = 0, blocks = 0, bytes = 0, room = HR_MAX(cuda->multiprocessors / turns, 1);
+    for (size_t i = 0; i < count; i++)
+        rows += list[i].matrix.rows;
+    room *= div_up(rows, room * MOST_ROWS);
+    rows = div_up(rows, room - HR_MIN((uint32_t)count - 1, room - 1));
     for (size_t i = 0; i < count; i++) {
-        share &s = job.shares[i] = share_for(list[i], inputs, rows, warps);
-        s.end_block = blocks += div_up(s.work.matrix.rows, WARPS / s.slices * s.warp_rows);
-        bytes = HR_MAX(bytes, inputs * staged_bytes(s.work.matrix, s.chunk));
+        const share &s = job.shares[i] = share_for(list[i], inputs, rows);
+        job.first_blocks[i] = blocks;
+        blocks += div_up(s.part.m.rows, s.block_rows);
+        bytes = HR_MAX(bytes, inputs * s.part.staged_bytes);
     }
     launch(pass, inputs == 1 ? project_vectors<1> : project_vectors<SEVERAL>,
-           {{blocks, turns}, BLOCK, bytes}, job);
+           {{blocks, turns}, WIDE_THREADS, bytes}, job);
 }
