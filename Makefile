@@ -4,8 +4,10 @@
 #   make                 builds build/headrace
 #   make run             downloads a small model and streams an answer (MODEL=..., PROMPT=...)
 #   make install         the program, the libraries, the man page and completions (PREFIX=...)
-#   make package         the same as a .deb and a tarball, in build/
+#   make package         the same as a .deb and a tarball, for all cards, in build-package/
 #   make test            the unit tests, then the tests that drive the program (PYTEST_FLAGS=...)
+#   make test-gpu        only the tests that need a card
+#   make test-emulated   the CUDA ops on an emulated card; test-gpu PRESET=emulated runs the rest
 #   make test-sanitize   the same under ASan and UBSan; test-threads: under TSan
 #   make test-neon       the kernels and the models, built for Arm and run under qemu-user
 #   make fuzz            each parser under libFuzzer (FUZZ_SECONDS=..., FUZZ_TARGETS=...)
@@ -32,12 +34,12 @@ PACKAGERS := dpkg-dev file
 BUILD := $(if $(filter release ci,$(PRESET)),build,build-$(PRESET))
 SYSROOT := build-aarch64/sysroot
 VENV := .venv/bin
-C_FILES = $(shell find include src apps bench examples tests -name '*.[ch]')
+C_FILES = $(shell find include src apps bench examples tests -regex '.*\.\(c\|h\|cu\|cuh\|cpp\)')
 # A sanitizer's report must not pass for the status 1 that a test of bad input expects.
 SANITIZERS := ASAN_OPTIONS=exitcode=99 UBSAN_OPTIONS=exitcode=99:print_stacktrace=1
 
-.PHONY: build configure run installable install package test test-sanitize test-threads test-neon fuzz soak \
-        coverage lint format clean
+.PHONY: build configure run installable install package test test-gpu test-emulated test-sanitize \
+        test-threads test-neon fuzz soak coverage lint format clean
 .NOTPARALLEL:
 
 build: configure
@@ -56,9 +58,10 @@ installable: configure
 install: installable
 	cmake --install $(BUILD) --prefix "$(PREFIX)"
 
-package: installable
+package:
 	@$(APT) $(PACKAGERS)
-	cd $(BUILD) && cpack
+	$(MAKE) installable PRESET=package
+	cd build-package && cpack
 
 test: configure .venv/ready
 	@$(APT) $(PACKAGERS)
@@ -66,6 +69,15 @@ test: configure .venv/ready
 	$(SANITIZERS) ctest --test-dir $(BUILD) -j $$(nproc) --output-on-failure --no-tests=error
 	$(SANITIZERS) $(VENV)/pytest -q -n auto --maxprocesses 4 --dist loadfile \
 	    --binary=$(BUILD)/headrace $(PYTEST_FLAGS)
+
+test-gpu: configure .venv/ready
+	cmake --build $(BUILD) --target headrace_cli test_backend_cuda
+	ctest --test-dir $(BUILD) --output-on-failure --no-tests=error -R backend/cuda
+	$(VENV)/pytest -q -n auto --maxprocesses 8 --binary=$(BUILD)/headrace -m gpu $(PYTEST_FLAGS)
+
+test-emulated:
+	@$(APT) g++
+	$(MAKE) test-gpu PRESET=emulated PYTEST_FLAGS="-k 'unusable or nan_names or qwen3_5_moe/hf'"
 
 test-sanitize:
 	$(MAKE) test PRESET=asan
@@ -104,7 +116,7 @@ coverage:
 lint: configure .venv/ready
 	@$(APT) clang-format clang-tidy
 	clang-format --dry-run --Werror $(C_FILES)
-	run-clang-tidy -quiet -p $(BUILD)
+	run-clang-tidy -quiet -p $(BUILD) '\.c$$'
 	$(VENV)/ruff format --check
 	$(VENV)/ruff check
 	$(VENV)/mypy

@@ -104,7 +104,9 @@ class Race:
 
     def finish(self, engines: Engines) -> Rates:
         medians = interleave(engines, self.args.runs)
-        print(f"\n{self.plan['card']}, {self.args.threads} threads, median of {self.args.runs} runs")
+        print(
+            f"\n{self.plan['card']}, {self.args.threads} threads, median of {self.args.runs} runs"
+        )
         print(f"{self.args.model.name}: prefill of {self.args.prompt}, decode of {self.args.gen}")
         print_table(medians)
         for name, peak in self.peaks.items():
@@ -113,7 +115,9 @@ class Race:
             self.print_hits(stage, self.reports.get(command, self.reports["bench"]))
         if len(self.texts) > 1:
             print("The runs decoded different texts")
-        print_limit("VRAM", self.plan["vram_bytes_s"], self.plan["token_bytes"], medians[OURS]["decode"])
+        print_limit(
+            "VRAM", self.plan["vram_bytes_s"], self.plan["token_bytes"], medians[OURS]["decode"]
+        )
         return medians[OURS]
 
     @staticmethod
@@ -163,10 +167,15 @@ def disk(args: argparse.Namespace) -> None:
         table = run(args.headrace.parent / "bench_replay", trace, percent).stdout
     missed = 1 - float(table.splitlines()[-1].split("|")[3].strip(" %")) / 100
     print(f"Peak RSS: {max(r['peak_rss_bytes'] for r in race.reports.values()) >> 20} MiB")
-    print(f"One LRU cache of {percent}% of the experts, as large as both tiers, misses {missed:.1%}")
-    rate, uncached = plan["disk_bytes_s"], plan["expert_bytes"] - held
+    print(
+        f"One LRU cache of {percent}% of the experts, as large as both tiers, misses {missed:.1%}"
+    )
+    rate, prefill = plan["disk_bytes_s"], race.reports["bench"]
+    uncached = (
+        prefill["prefill_expert_misses"] * plan["expert_bytes"] / plan["layers"] / plan["experts"]
+    )
     print_limit("Decode's disk", rate, missed * plan["token_expert_bytes"], rates["decode"])
-    print_limit("Prefill's disk", rate, uncached / args.prompt, rates["prefill"])
+    print_limit("Prefill's disk", rate, uncached / prefill["prefill_tokens"], rates["prefill"])
 
 
 def main() -> None:

@@ -13,9 +13,15 @@ elseif(HEADRACE_CUDA)
     string(REGEX REPLACE ".*release ([0-9.]+).*" "\\1" version "${version}")
   endif()
   if(version VERSION_GREATER_EQUAL 12.8)
-    # Code for one major version runs on its later minor ones, and the last is compiled by the
-    # driver for cards that are newer still.
-    set(CMAKE_CUDA_ARCHITECTURES "75-real;80-real;90-real;100-real;120" CACHE STRING "")
+    # Each architecture takes minutes to compile, so only a package has them all.
+    cmake_path(GET HEADRACE_NVCC PARENT_PATH tools)
+    find_program(HEADRACE_CARD_QUERY __nvcc_device_query HINTS ${tools})
+    execute_process(COMMAND ${HEADRACE_CARD_QUERY} OUTPUT_VARIABLE cards ERROR_QUIET)
+    if(NOT cards MATCHES "^[0-9]+(,[0-9]+)*$")
+      set(cards 90)
+    endif()
+    string(REPLACE "," ";" cards ${cards})
+    set(CMAKE_CUDA_ARCHITECTURES ${cards} CACHE STRING "the cards here; without one, an H100")
     set(CMAKE_CUDA_COMPILER ${HEADRACE_NVCC})
     set(CMAKE_CUDA_RUNTIME_LIBRARY None)
     enable_language(CUDA)

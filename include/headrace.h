@@ -156,7 +156,7 @@ typedef struct hr_model_info {
     const char *card;        /* its name; NULL on the CPU */
     const char *device_note; /* why "auto" could not use one that would have helped, or NULL */
     uint64_t vram_budget;
-    uint64_t least_vram;  /* for the dense weights that are on it now */
+    uint64_t least_vram;         /* for the dense weights that are on it now */
     uint64_t vram_process_bytes; /* the driver's */
     uint64_t vram_dense_bytes, ram_dense_bytes;
     uint64_t vram_cache_bytes; /* experts, while nothing is borrowed */

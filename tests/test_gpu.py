@@ -169,7 +169,9 @@ def test_the_driver_sees_no_more_than_the_budget(qwen, command, emulated):
     with subprocess.Popen([*command, *map(str, words), "--reps", "40"]) as process:
         while process.poll() is None:
             lines = subprocess.run(query, capture_output=True, text=True).stdout.splitlines()
-            seen += [int(line.split(",")[1]) for line in lines if line.startswith(f"{process.pid},")]
+            seen += [
+                int(line.split(",")[1]) for line in lines if line.startswith(f"{process.pid},")
+            ]
     if not seen:
         pytest.skip("nvidia-smi does not list this process")
     assert max(seen) << 20 <= qwen.small_card[1]

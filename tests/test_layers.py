@@ -18,6 +18,7 @@ FLOORS = [
 ]
 FLOOR_OF = {room: height for height, rooms in enumerate(FLOORS) for room in rooms}
 
+SUFFIXES = ".c", ".h", ".cu", ".cuh"
 LINUX = re.compile(
     r"<(linux/\w+|liburing|malloc|sched|sys/(auxv|epoll|eventfd|inotify|prctl|random|sendfile"
     r"|signalfd|syscall|sysinfo|timerfd|vfs))\.h>|\"/(proc|sys)/|\b(O_DIRECT|O_TMPFILE|O_PATH"
@@ -27,7 +28,9 @@ LINUX = re.compile(
 
 
 def sources(*folders):
-    found = [path for folder in folders for path in (ROOT / folder).rglob("*.[ch]")]
+    found = [
+        path for folder in folders for path in (ROOT / folder).rglob("*") if path.suffix in SUFFIXES
+    ]
     assert found
     return [(path.relative_to(ROOT), path.read_text()) for path in found]
 

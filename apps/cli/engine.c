@@ -90,8 +90,7 @@ static bool check_context(const hr_model_info *info, const char *what, uint64_t 
     if (tokens <= info->context) return true;
     const char *more = info->card ? ", or raise --ctx or --vram" : ", or raise --ctx or --mem";
     return fail(err, "%s has %" PRIu64 " tokens, but the context holds %" PRIu32 "; shorten it%s",
-                what, tokens, info->context,
-                tokens <= info->trained_context ? more : "");
+                what, tokens, info->context, tokens <= info->trained_context ? more : "");
 }
 
 bool hr_engine_load(hr_engine *engine, const char *what, uint64_t tokens, hr_error *err) {

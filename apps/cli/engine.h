@@ -8,7 +8,8 @@ enum { MAX_PHASES = 32 };
 
 /* What one kind of pass has cost so far. */
 typedef struct hr_work {
-    uint64_t tokens, disk_bytes, expert_hits, vram_hits, expert_misses, expert_guesses, good_guesses;
+    uint64_t tokens, disk_bytes, expert_hits, vram_hits, expert_misses, expert_guesses,
+        good_guesses;
     double seconds, phases[MAX_PHASES];
 } hr_work;
 

@@ -232,7 +232,8 @@ struct hr_backend {
     void (*upload)(hr_backend *backend, void *to, const void *from, size_t bytes);
     bool (*download)(hr_backend *backend, void *to, const void *from, size_t bytes, hr_error *err);
 
-    /* Bytes a second of a matrix of that type that the CPU multiplies by a row, in 2 MiB or more. */
+    /* Bytes a second of a matrix of that type that the CPU multiplies by a row, in 2 MiB or more.
+     */
     double (*bandwidth)(hr_backend *backend, hr_type type, void *memory, size_t bytes);
 
     /* Around the ops of each batch. Only after the second is it certain that they did not fail. */
@@ -284,7 +285,8 @@ struct hr_backend {
     /* Fails the pass if a value is NaN or infinite, naming the layer; HR_NO_LAYER is the head. */
     void (*check)(hr_pass *pass, hr_buffer rows, int layer);
 
-    /* Waits for the device; at most HR_HEAD_ROWS of logits. The result is readable by the host until the next op. */
+    /* Waits for the device; at most HR_HEAD_ROWS of logits. The result is readable by the host
+     * until the next op. */
     const float *(*fetch)(hr_pass *pass, hr_buffer rows);
 };
 

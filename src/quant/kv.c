@@ -72,7 +72,8 @@ float hr_kv_encode(hr_kv_type type, const float *x, size_t size, uint8_t *codes)
     if (squares < 1e-30F) return 0;
 
     float gain =
-        127 / (type == HR_KV_Q8 ? largest : hr_kv_infos[type].top_level * sqrtf(squares / (float)size));
+        127 /
+        (type == HR_KV_Q8 ? largest : hr_kv_infos[type].top_level * sqrtf(squares / (float)size));
     int level_squares = 0;
     for (size_t i = 0; i < size; i++) {
         codes[i] = type == HR_KV_Q8 ? (uint8_t)lrintf(x[i] * gain)

@@ -118,12 +118,13 @@ static void load_stage(hr_pass *pass, uint32_t stage) {
     hr_store *store = &r->model->store;
     /* The card's loan comes first: a stage that is in RAM could be dropped to make room for it. */
     uint8_t *lifted = NULL;
-    if (store->card &&
-        !(lifted = pass->backend->acquire(pass->backend, hr_weights_lifted_bytes(weights), &pass->error)))
+    if (store->card && !(lifted = pass->backend->acquire(
+                             pass->backend, hr_weights_lifted_bytes(weights), &pass->error)))
         return;
     pass->backend->finish(pass);
     if (!hr_pass_live(pass) || !hr_store_borrow_weights(store, weights, &pass->error) ||
-        (lifted && !hr_weights_lift(weights, store->card, lifted, store->reader, &(hr_meter){0}, &pass->error)))
+        (lifted && !hr_weights_lift(weights, store->card, lifted, store->reader, &(hr_meter){0},
+                                    &pass->error)))
         unload_stage(r->model, weights, lifted);
 }
 

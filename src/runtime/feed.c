@@ -129,7 +129,8 @@ static void run_batch(hr_feed *f) {
         hr_pass_enter(pass, HR_PHASE_OTHER);
         check_files(f, &read_before);
         for (uint32_t i = 0; i < some.rows && hr_pass_live(pass); i++)
-            deliver(f, f->wanted[first + i], hr_buffer_rows(made, i, 1), logits + (size_t)i * made.width);
+            deliver(f, f->wanted[first + i], hr_buffer_rows(made, i, 1),
+                    logits + (size_t)i * made.width);
         pass->used = mark;
     }
     model->backend->finish(pass);

@@ -206,8 +206,8 @@ static bool check_recast(const hr_model *model, hr_error *err) {
                    hr_size(model->needs.cache_full).text);
 }
 
-static bool open_model(hr_model *model, const char *path, const hr_model_options *o,
-                       device chosen, hr_error *err) {
+static bool open_model(hr_model *model, const char *path, const hr_model_options *o, device chosen,
+                       hr_error *err) {
     uint64_t peak_before = hr_peak_resident_bytes();
     if (!check_options(model, o, err) || !check_drafting(&model->drafting, o, err) ||
         !(model->source = hr_source_open_packed(path, o->pack, err)) ||
@@ -232,7 +232,8 @@ static bool open_model(hr_model *model, const char *path, const hr_model_options
 
 /* A card that is too full is no reason to fail, and nor is the RAM that its driver takes. A budget
  * that the user gave it is. */
-static hr_model *open_on(const char *path, const hr_model_options *o, device chosen, hr_error *err) {
+static hr_model *open_on(const char *path, const hr_model_options *o, device chosen,
+                         hr_error *err) {
     hr_error failure = {0};
     hr_model *model = hr_alloc(1, sizeof *model, err);
     if (!model || open_model(model, path, o, chosen, &failure)) return model;
@@ -281,7 +282,8 @@ static bool load(hr_model *model, hr_error *err) {
         !follow_available_memory(model, err))
         return false;
     meter.total = bytes_to_load(model);
-    if ((model->plan.holds_tables && !hr_weights_load(&store->tables, store->reader, &meter, err)) ||
+    if ((model->plan.holds_tables &&
+         !hr_weights_load(&store->tables, store->reader, &meter, err)) ||
         !hr_store_set_pool(store, model->plan.pool, err))
         return false;
     return store->card

@@ -79,7 +79,8 @@ static void keep_routers(hr_store *store) {
             hr_weights_set_home(&store->weights, w, HR_IN_BOTH);
 }
 
-bool hr_plan_card(hr_model *model, const hr_model_options *options, hr_needs *needs, hr_error *err) {
+bool hr_plan_card(hr_model *model, const hr_model_options *options, hr_needs *needs,
+                  hr_error *err) {
     hr_store *store = &model->store;
     hr_placement *p = &model->placement;
     const hr_state_layout *state = &model->backend->state;
@@ -93,7 +94,8 @@ bool hr_plan_card(hr_model *model, const hr_model_options *options, hr_needs *ne
     p->needs.opening_peak = 0;
     p->needs.cache_least = sizes.least;
     p->needs.cache_full = sizes.full;
-    p->needs.session = 2 * state->recurrent_bytes + hr_loan_bytes(model->geometry->vocabulary * sizeof(float));
+    p->needs.session =
+        2 * state->recurrent_bytes + hr_loan_bytes(model->geometry->vocabulary * sizeof(float));
     p->needs.page = state->page_bytes;
     p->needs.of_card = true;
     if (!plan_vram(model, options->vram, err)) return false;
@@ -121,7 +123,8 @@ static bool load_weights(hr_model *model, hr_meter *meter, hr_error *err) {
     store->lifted =
         store->card->allocate(store->card, bytes + hr_weights_lifted_bytes(&store->tables), err);
     return store->lifted &&
-           hr_weights_lift(&store->weights, store->card, store->lifted, store->reader, meter, err) &&
+           hr_weights_lift(&store->weights, store->card, store->lifted, store->reader, meter,
+                           err) &&
            hr_weights_lift(&store->tables, store->card, store->lifted + bytes, store->reader, meter,
                            err) &&
            hr_vram_reserve(store->vram, model->placement.plan.pool, err);

@@ -46,7 +46,8 @@ static void describe_card(const hr_model *model, hr_model_info *info) {
     info->automatic_vram = p->plan.automatic;
     info->vram_process_bytes = p->needs.process;
     info->vram_dense_bytes = p->needs.weights + hr_weights_lifted_bytes(&store->tables);
-    info->ram_dense_bytes = store->weights.bytes + (model->plan.holds_tables ? store->tables.bytes : 0);
+    info->ram_dense_bytes =
+        store->weights.bytes + (model->plan.holds_tables ? store->tables.bytes : 0);
     info->vram_cache_bytes = info->experts ? HR_MIN(p->plan.pool, p->needs.cache_full) : 0;
     if (p->plan.resident) info->cache_bytes = 0;
 }
@@ -98,7 +99,8 @@ void hr_model_get_info(const hr_model *model, hr_model_info *info) {
         .tower_bytes = hr_towers_file_bytes(&model->towers),
     };
     all.token_bytes = all.dense_bytes + all.token_expert_bytes;
-    *(plan->holds_tables || model->placement.plan.holds_tables ? &all.dense_bytes : &all.table_bytes) +=
+    *(plan->holds_tables || model->placement.plan.holds_tables ? &all.dense_bytes
+                                                               : &all.table_bytes) +=
         hr_weights_file_bytes(&model->store.tables);
     for (uint32_t layer = 0; layer < g->layers; layer++)
         all.attention_layers += g->mixer[layer] != HR_MIXER_DELTA;
@@ -124,7 +126,8 @@ const char *hr_model_weight_type(const hr_model *model, size_t index, uint64_t *
 /* All of it is taken when the model loads. */
 static uint64_t vram_taken(const hr_model *model) {
     const hr_placement *p = &model->placement;
-    return p->needs.process + p->needs.weights + hr_weights_lifted_bytes(&model->store.tables) + p->plan.pool;
+    return p->needs.process + p->needs.weights + hr_weights_lifted_bytes(&model->store.tables) +
+           p->plan.pool;
 }
 
 void hr_model_get_stats(const hr_model *model, hr_stats *stats) {

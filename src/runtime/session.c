@@ -33,8 +33,8 @@ hr_session *hr_session_create(hr_model *model, hr_error *err) {
     hr_workspace_trim(model, HR_LEAST_BATCH);
     if (hr_state_init(&session->state, model->backend, err) &&
         (session->logits = hr_store_borrow(&model->store, logits_bytes(model), err)) &&
-        (!model->backend->card ||
-         (session->card_logits = model->backend->acquire(model->backend, logits_bytes(model), err))))
+        (!model->backend->card || (session->card_logits = model->backend->acquire(
+                                       model->backend, logits_bytes(model), err))))
         return session;
     hr_session_destroy(session);
     return NULL;
@@ -62,9 +62,11 @@ void hr_session_destroy(hr_session *session) {
 const float *hr_session_logits(const hr_session *session) {
     hr_backend *backend = session->model->backend;
     if (!session->has_logits) return NULL;
-    if (session->logits_on_card && session->model->busy) return NULL; /* it would spoil the pass's */
+    if (session->logits_on_card && session->model->busy)
+        return NULL; /* it would spoil the pass's */
     if (session->logits_on_card &&
-        !backend->download(backend, session->logits, session->card_logits, logits_bytes(session->model), NULL))
+        !backend->download(backend, session->logits, session->card_logits,
+                           logits_bytes(session->model), NULL))
         return NULL;
     ((hr_session *)session)->logits_on_card = false;
     return session->logits;

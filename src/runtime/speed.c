@@ -10,7 +10,7 @@
 #define MISS_EXPONENT 3.0   /* a cache that lacks a share s of the experts misses s^3 of the time */
 #define EXPOSED 0.7         /* of reading or computing, whichever is shorter; the rest overlaps */
 
-#define CARD_LAYER 28e-6    /* seconds that a layer's small kernels take on a card */
+#define CARD_LAYER 28e-6 /* seconds that a layer's small kernels take on a card */
 
 #define SLIGHT 0.02 /* a type with less of a token's bytes is not worth timing */
 
@@ -96,8 +96,8 @@ static bool measure_card(hr_model *model, uint8_t *memory, size_t room, hr_speed
                          hr_error *err) {
     hr_card *card = model->store.card;
     const hr_placement *p = &model->placement;
-    size_t spare = model->loaded ? (p->plan.pool - p->needs.cache_least) / 2
-                                 : p->plan.pool + p->needs.weights;
+    size_t spare =
+        model->loaded ? (p->plan.pool - p->needs.cache_least) / 2 : p->plan.pool + p->needs.weights;
     size_t half = HR_MIN(spare, HR_GIB) / 2;
     uint8_t *there = model->loaded ? model->backend->acquire(model->backend, 2 * half, err)
                                    : card->allocate(card, 2 * half, err);
@@ -115,10 +115,12 @@ static bool measure_card(hr_model *model, uint8_t *memory, size_t room, hr_speed
 }
 
 /* What the card lacks comes half by the bus and half by the CPU, and they rarely end together. */
-static double card_seconds(const hr_model *model, const hr_model_info *info, const hr_speed *speed) {
+static double card_seconds(const hr_model *model, const hr_model_info *info,
+                           const hr_speed *speed) {
     double lacking = miss_rate(info->vram_cache_bytes, info->expert_bytes);
-    double seconds = (double)info->token_bytes / speed->vram + CARD_LAYER * info->layers +
-                     lacking * (double)info->token_expert_bytes / (EXPOSED * (speed->bus + speed->ram));
+    double seconds =
+        (double)info->token_bytes / speed->vram + CARD_LAYER * info->layers +
+        lacking * (double)info->token_expert_bytes / (EXPOSED * (speed->bus + speed->ram));
     for (const hr_weight *weight = model->store.weights.first; weight; weight = weight->next)
         if (weight->home == HR_IN_RAM)
             seconds += (double)hr_layout_bytes(&weight->tensor.layout) / speed->ram;
@@ -135,8 +137,9 @@ static bool measure(hr_model *model, uint8_t *memory, size_t room, hr_speed *spe
         speed->hit_rate -= miss_rate(info.cache_bytes + info.vram_cache_bytes, info.expert_bytes);
     double reading = (1 - speed->hit_rate) * (double)info.token_expert_bytes / speed->disk;
     double computing =
-        info.card ? card_seconds(model, &info, speed)
-                  : product_seconds(model, memory, room, info.token_bytes, &speed->ram) / PRODUCTS_SHARE;
+        info.card
+            ? card_seconds(model, &info, speed)
+            : product_seconds(model, memory, room, info.token_bytes, &speed->ram) / PRODUCTS_SHARE;
     speed->limit = (info.card ? speed->vram : speed->ram) / (double)info.token_bytes;
     speed->expected = 1 / (fmax(reading, computing) + EXPOSED * fmin(reading, computing));
     return true;

@@ -54,7 +54,8 @@ bool hr_streaming_start(const hr_streaming *streaming, hr_store *store, bool res
     if (streaming->trace_path && !hr_cache_trace(store->cache, streaming->trace_path, err))
         return false;
     if (!resident && !streaming->profile) return hr_meter_add(meter, 0, err);
-    return hr_cache_fill(store->cache, streaming->profile, streaming->profiled, resident, meter, err);
+    return hr_cache_fill(store->cache, streaming->profile, streaming->profiled, resident, meter,
+                         err);
 }
 
 /* ---- What the cache has seen --------------------------------------------------------------- */

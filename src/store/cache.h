@@ -132,7 +132,8 @@ void hr_cache_count_hits(hr_cache *cache, size_t hits);
 void hr_cache_count_uses(hr_cache *cache, size_t index, uint32_t uses);
 
 /* Rule 7. If an expert that is lowered is absent and worth keeping, and there is `room` to say
- * where, it gets a slot and the result is true: the caller then writes it, before any other call. */
+ * where, it gets a slot and the result is true: the caller then writes it, before any other call.
+ */
 void hr_cache_lift(hr_cache *cache, size_t index);
 bool hr_cache_lower(hr_cache *cache, size_t index, hr_expert *room);
 

@@ -18,7 +18,7 @@ typedef enum hr_policy_kind { HR_POLICY_LEARN, HR_POLICY_LRU } hr_policy_kind;
 typedef struct hr_demand {
     uint32_t layer, rows;
     uint32_t count;
-    const uint32_t *ids;  /* distinct */
+    const uint32_t *ids;  /* ascending */
     const uint32_t *uses; /* for each, the rows that chose it */
 } hr_demand;
 

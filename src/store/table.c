@@ -40,8 +40,8 @@ static bool read_rows(const hr_tensor *tensor, hr_reader *reader, const hr_token
     return true;
 }
 
-bool hr_table_read_rows(const hr_weight *table, hr_reader *reader, const hr_token *ids, size_t count,
-                   uint8_t *scratch, float *out, hr_error *err) {
+bool hr_table_read_rows(const hr_weight *table, hr_reader *reader, const hr_token *ids,
+                        size_t count, uint8_t *scratch, float *out, hr_error *err) {
     size_t cols = table->tensor.layout.cols;
     for (size_t i = 0; i < count; i += ROWS_AT_ONCE)
         if (!read_rows(&table->tensor, reader, ids + i, HR_MIN(count - i, ROWS_AT_ONCE), scratch,

@@ -15,7 +15,7 @@
 #define __global__
 #define __shared__ static
 #define __launch_bounds__(...)
-#define __grid_constant__ & /* so that any kernel can be called with its argument's address */
+#define __grid_constant__ &/* so that any kernel can be called with its argument's address */
 
 struct alignas(8) uint2 {
     uint32_t x, y;

@@ -58,7 +58,9 @@ template <bool TRANSPOSE> [[gnu::noinline]] void load_matrices(uint32_t (&to)[4]
     const emulator::offers &rows = emulator::exchange((const uint4 *)row, sizeof(uint4));
     uint32_t r = threadIdx.x % 32 / 4, c = threadIdx.x % 4;
     for (uint32_t i = 0; i < 4; i++) {
-        auto turned = [&](uint32_t j) { return rows[8 * i + 2 * c + j][r / 2] >> r % 2 * 16 & 0xffff; };
+        auto turned = [&](uint32_t j) {
+            return rows[8 * i + 2 * c + j][r / 2] >> r % 2 * 16 & 0xffff;
+        };
         to[i] = TRANSPOSE ? turned(0) | turned(1) << 16 : rows[8 * i + r][c];
     }
 }
@@ -86,7 +88,8 @@ inline uint32_t warp_max(uint32_t value) {
 inline uint32_t pick_bytes(uint32_t low, uint32_t high, uint32_t selector) {
     uint32_t result = 0;
     for (int i = 0; i < 4; i++)
-        result |= (uint32_t)(((uint64_t)high << 32 | low) >> (selector >> 4 * i & 15) * 8 & 255) << 8 * i;
+        result |= (uint32_t)(((uint64_t)high << 32 | low) >> (selector >> 4 * i & 15) * 8 & 255)
+                  << 8 * i;
     return result;
 }
 

@@ -76,8 +76,10 @@ static void fill_row(const void *argument, uint32_t row) {
         _Alignas(64) float changed[FILL_COLUMNS];
         if (input->norm) kernels->scale(changed, x + at, by, hr_floats(input->norm) + at, n);
         if (input->gate)
-            (input->activation == HR_GELU ? kernels->gelu_gate : input->activation == HR_SILU ? kernels->silu_gate : kernels->sigmoid_gate)(
-                changed, hr_row(*input->gate, row) + at, x + at, n);
+            (input->activation == HR_GELU ? kernels->gelu_gate
+             : input->activation == HR_SILU
+                 ? kernels->silu_gate
+                 : kernels->sigmoid_gate)(changed, hr_row(*input->gate, row) + at, x + at, n);
         fill_columns(job, row, at, input->norm || input->gate ? changed : x + at, n);
     }
 }

@@ -114,9 +114,9 @@ static void send_orders(answer *a) {
                           a->ticket | (uint64_t)a->pulled_count << 32 | edits << 48,
                           memory_order_release);
     if (a->pulled_count)
-        c->bus_free_at = fmax(c->bus_free_at, now) +
-                         c->bus_cost * a->pulled_count *
-                             (double)hr_vram_shape_of(a->vram, a->op->layer)->bytes;
+        c->bus_free_at =
+            fmax(c->bus_free_at, now) +
+            c->bus_cost * a->pulled_count * (double)hr_vram_shape_of(a->vram, a->op->layer)->bytes;
 }
 
 /* ---- The CPU's share ----------------------------------------------------------------------- */

@@ -52,7 +52,7 @@ __device__ void store_codes(const vector_format &f, uint8_t *entry, float *x, ui
     }
     level_squares = block_sum(level_squares);
     if (threadIdx.x == 0)
-        *(float *)(entry + f.scale_at) = usable               ? sqrtf(squares / (float)level_squares)
+        *(float *)(entry + f.scale_at) = usable ? sqrtf(squares / (float)level_squares)
                                          : is_finite(squares) ? 0
                                                               : NAN;
 }
@@ -71,8 +71,10 @@ __global__ void __launch_bounds__(APPEND_THREADS) append(const append_job __grid
     const kv_cache &cache = job.all.cache;
     uint32_t row = blockIdx.x, size = cache.size;
     sight own = job.all.sight_of(row);
-    if (job.q_norm && row == 0 && blockIdx.y == 0) prefetch(job.q_norm, 4 * size, threadIdx.x, blockDim.x);
-    if (job.k_norm && row == 0 && blockIdx.y == 1) prefetch(job.k_norm, 4 * size, threadIdx.x, blockDim.x);
+    if (job.q_norm && row == 0 && blockIdx.y == 0)
+        prefetch(job.q_norm, 4 * size, threadIdx.x, blockDim.x);
+    if (job.k_norm && row == 0 && blockIdx.y == 1)
+        prefetch(job.k_norm, 4 * size, threadIdx.x, blockDim.x);
     await_last();
     if (blockIdx.y < job.query_heads) {
         float *q = job.all.query(row, blockIdx.y);
@@ -90,7 +92,8 @@ __global__ void __launch_bounds__(APPEND_THREADS) append(const append_job __grid
         turn(x, job.turning, own.position);
         store(cache.key, entry, x, size);
     } else {
-        load_vector(x, row_of(job.v, row) + head * size, size, job.norm_values, nullptr, job.epsilon);
+        load_vector(x, row_of(job.v, row) + head * size, size, job.norm_values, nullptr,
+                    job.epsilon);
         store(cache.value, entry, x, size);
     }
 }
@@ -126,7 +129,8 @@ struct reach {
     }
     __device__ uint32_t position(const attention_job &job, uint32_t i) const {
         if (!chosen) return own.first + i;
-        return (i / job.block < job.kept ? chosen[i / job.block] : own.end / job.block) * job.block +
+        return (i / job.block < job.kept ? chosen[i / job.block] : own.end / job.block) *
+                   job.block +
                i % job.block;
     }
 };
@@ -164,7 +168,8 @@ __global__ void __launch_bounds__(BLOCK) attend_split(const attention_job __grid
     float top = -INFINITY, sum = 0, out[CHUNKS][8] = {};
     for (uint32_t tile = start, side = 0; tile < end; tile += TILE, side ^= 1) {
         uint32_t at = threadIdx.x / KEY_LANES, member = threadIdx.x % KEY_LANES;
-        const uint8_t *entry = cache.entry(r.own.run, r.position(job, min(tile + at, end - 1)), kv_head);
+        const uint8_t *entry =
+            cache.entry(r.own.run, r.position(job, min(tile + at, end - 1)), kv_head);
         prefetch(entry, cache.entry_bytes, member, KEY_LANES);
         float dots[HEADS] = {};
         for (uint32_t first = member; first < chunks; first += 4 * KEY_LANES) {
@@ -206,7 +211,7 @@ __global__ void __launch_bounds__(BLOCK) attend_split(const attention_job __grid
             UNROLL
             for (uint32_t i = 0; i < 8; i++)
                 cache.value.load<HALVES>(entries[side][first + i / CHUNKS],
-                                 min(i % CHUNKS * WARP + lane(), chunks - 1), v[i]);
+                                         min(i % CHUNKS * WARP + lane(), chunks - 1), v[i]);
             UNROLL
             for (uint32_t i = 0; i < 8; i++) {
                 float by = __shfl_sync(ALL_LANES, weight, first + i / CHUNKS);
@@ -283,7 +288,8 @@ vector_format format_for(hr_kv_type type, uint32_t size, uint32_t alignment, uin
 } // namespace
 
 kv_cache cache_for(hr_kv_types types, uint32_t kv_heads, uint32_t size) {
-    uint32_t alignment = hr_kv_is_coded(types.keys) && hr_kv_is_coded(types.values) ? 4 : 16, end = 0;
+    uint32_t alignment = hr_kv_is_coded(types.keys) && hr_kv_is_coded(types.values) ? 4 : 16,
+             end = 0;
     vector_format key = format_for(types.keys, size, alignment, &end);
     vector_format value = format_for(types.values, size, alignment, &end);
     return {key, value, size, kv_heads, end, 0, 0, nullptr};
@@ -308,10 +314,12 @@ void attend_splits(const hr_pass *pass, attention_job job, uint32_t first_row, u
     job.rows = rows;
     job.splits = HR_MAX(HR_MIN(splits_of_all_rows(hr_cuda_of(pass), job) / rows, MOST_SPLITS), 1);
     bool halves = job.cache.key.type == HR_KV_F16 && job.cache.value.type == HR_KV_F16;
-    launch(pass, job.cache.size <= 8 * WARP ? (halves ? attend_split<1, true> : attend_split<1, false>)
-                                            : (halves ? attend_split<2, true> : attend_split<2, false>),
-           {{rows, blocks_a_split(job), job.splits}, BLOCK, 4 * HEADS * round_up(job.cache.size, 8)},
-           job);
+    launch(
+        pass,
+        job.cache.size <= 8 * WARP ? (halves ? attend_split<1, true> : attend_split<1, false>)
+                                   : (halves ? attend_split<2, true> : attend_split<2, false>),
+        {{rows, blocks_a_split(job), job.splits}, BLOCK, 4 * HEADS * round_up(job.cache.size, 8)},
+        job);
     combine_partials(pass, job);
 }
 
@@ -320,7 +328,8 @@ void attend_all(const hr_pass *pass, const attention_job &job, uint32_t end_row)
     uint32_t done = job.first_row, first = 0;
     for (const hr_run *run = batch.runs; run < batch.runs + batch.run_count; run++) {
         uint32_t end = job.borrows ? first : run->first_row + run->rows;
-        while (job.borrows && end < batch.wanted_count && batch.wanted[end] < run->first_row + run->rows)
+        while (job.borrows && end < batch.wanted_count &&
+               batch.wanted[end] < run->first_row + run->rows)
             end++;
         uint32_t from = HR_MAX(first, job.first_row), to = HR_MIN(end, end_row);
         if (to > from + HR_FEW_ROWS && attend_tiles(pass, job, from, to - from)) {
@@ -335,20 +344,35 @@ void attend_all(const hr_pass *pass, const attention_job &job, uint32_t end_row)
 attention_job begin_attention(hr_pass *pass, const hr_attention *op) {
     const hr_cuda *cuda = hr_cuda_of(pass);
     const hr_attention_shape *shape = op->shape;
-    attention_job job = {cache_for(cuda->kv, shape->kv_heads, shape->head_size), cuda->batch, op->q,
-                         op->out, shape->heads, shape->window, op->gated, op->borrows, op->drafts,
-                         nullptr, 0, 0, 0, 0, 0, nullptr};
+    attention_job job = {cache_for(cuda->kv, shape->kv_heads, shape->head_size),
+                         cuda->batch,
+                         op->q,
+                         op->out,
+                         shape->heads,
+                         shape->window,
+                         op->gated,
+                         op->borrows,
+                         op->drafts,
+                         nullptr,
+                         0,
+                         0,
+                         0,
+                         0,
+                         0,
+                         nullptr};
     job.cache.offset = cuda->backend.state.offset[op->layer];
     job.cache.ring_pages = cuda->ring_pages[op->layer];
     if (job.cache.ring_pages && !op->borrows && op->q.rows > HR_RING_SLACK)
-        job.cache.fresh = take<uint8_t>(pass, (size_t)div_up(op->q.rows, PAGE) * job.cache.page_bytes());
+        job.cache.fresh =
+            take<uint8_t>(pass, (size_t)div_up(op->q.rows, PAGE) * job.cache.page_bytes());
     job.partials = take<float>(pass, op->only_appends ? 0 : partials_needed(cuda, job));
     uint32_t query_heads = op->only_appends ? 0 : shape->heads;
     if (hr_pass_live(pass))
-        launch(pass, append,
-               {{op->q.rows, query_heads + (op->borrows ? 0 : 2 * shape->kv_heads)}, APPEND_THREADS},
-               {job, rotation_of(shape), op->k, op->v, hr_cuda_floats(op->q_norm),
-                hr_cuda_floats(op->k_norm), op->epsilon, shape->scale, query_heads, op->norm_values});
+        launch(
+            pass, append,
+            {{op->q.rows, query_heads + (op->borrows ? 0 : 2 * shape->kv_heads)}, APPEND_THREADS},
+            {job, rotation_of(shape), op->k, op->v, hr_cuda_floats(op->q_norm),
+             hr_cuda_floats(op->k_norm), op->epsilon, shape->scale, query_heads, op->norm_values});
     return job;
 }
 

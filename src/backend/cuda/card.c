@@ -121,7 +121,7 @@ static bool make_context(hr_cuda *cuda, hr_error *err) {
         return hr_fail(err, HR_ERROR_DEVICE,
                        status == cudaErrorMemoryAllocation
                            ? "the %s (%s) is full; close the programs that use it (%s)"
-                           : "this build cannot run on the %s (%s): %s",
+                           : "this build is not for the %s (%s); run make on this machine (%s)",
                        cuda->name, cuda->isa, cudaGetErrorString(status));
     size_t context = HR_MIN(total - free_bytes, (96 + 4 * cuda->multiprocessors) * HR_MIB);
     cuda->card.overhead = context + CARD_MARGIN;

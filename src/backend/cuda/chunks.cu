@@ -30,7 +30,8 @@ struct chunks_job {
 
 /* Operand b of two products, each with 8 of the 16 rows from `row`, at 16 columns from `column`. */
 template <size_t WIDTH>
-__device__ inline void load_rows(uint32_t (&b)[4], const __half (*m)[WIDTH], uint32_t row, uint32_t column) {
+__device__ inline void load_rows(uint32_t (&b)[4], const __half (*m)[WIDTH], uint32_t row,
+                                 uint32_t column) {
     load_matrices<false>(b, &m[row + lane() / 16 * 8 + lane() % 8][column + lane() / 8 % 2 * 8]);
 }
 
@@ -44,14 +45,16 @@ struct workings {
 constexpr uint32_t FILL_ROWS = 4;
 
 /* By one warp: a part of some rows. */
-__device__ void fill_rows(chunk &c, const head_view &h, uint32_t first_row, uint32_t at, delta_part part) {
+__device__ void fill_rows(chunk &c, const head_view &h, uint32_t first_row, uint32_t at,
+                          delta_part part) {
     float x[SIZE / WARP][FILL_ROWS];
     UNROLL
     for (uint32_t i = 0; i < SIZE / WARP; i++)
         h.convolve(x[i], first_row + at, part, i * WARP + lane());
     UNROLL
     for (uint32_t r = 0; r < FILL_ROWS; r++) {
-        float squares = x[0][r] * x[0][r] + x[1][r] * x[1][r] + x[2][r] * x[2][r] + x[3][r] * x[3][r];
+        float squares =
+            x[0][r] * x[0][r] + x[1][r] * x[1][r] + x[2][r] * x[2][r] + x[3][r] * x[3][r];
         float by = part == VALUES ? 1 : h.unit_factor(part, team_sum(squares));
         __half *to = (part == QUERIES ? c.q : part == KEYS ? c.k : c.v)[at + r];
         UNROLL
@@ -111,14 +114,16 @@ __global__ void __launch_bounds__(BLOCK, 3) prepare_chunks(const chunks_job __gr
     for (uint32_t task = warp(); task < 3 * CHUNK / FILL_ROWS; task += WARPS)
         fill_rows(c, h, blockIdx.x * CHUNK, task / 3 * FILL_ROWS, (delta_part)(task % 3));
     if (warp() == 0) {
-        /* Nothing outlasts a decay of e^-30, and a greater one would swamp the sums of the others. */
+        /* Nothing outlasts a decay of e^-30, and a greater one would swamp the sums of the others.
+         */
         uint32_t row = blockIdx.x * CHUNK + lane();
         float2 rates = row < h.rows() ? h.rates(row) : float2{};
         float sum = rates.x < -30 ? -30 : rates.x;
         w.betas[lane()] = rates.y;
         UNROLL
         for (uint32_t gap = 1; gap < WARP; gap *= 2)
-            if (float other = __shfl_sync(ALL_LANES, sum, lane() - gap); lane() >= gap) sum += other;
+            if (float other = __shfl_sync(ALL_LANES, sum, lane() - gap); lane() >= gap)
+                sum += other;
         w.logs[lane()] = sum;
         c.since[lane()] = __expf(sum);
         c.until[lane()] = __expf(__shfl_sync(ALL_LANES, sum, WARP - 1) - sum);
@@ -137,7 +142,8 @@ __global__ void __launch_bounds__(BLOCK, 3) prepare_chunks(const chunks_job __gr
 constexpr uint32_t PASS_THREADS = 128, PASS_COLUMNS = PASS_THREADS / WARP * 16;
 
 /* Operand a, from two results side by side. */
-__device__ inline void as_operand(uint32_t (&a)[4], const float (&left)[4], const float (&right)[4]) {
+__device__ inline void as_operand(uint32_t (&a)[4], const float (&left)[4],
+                                  const float (&right)[4]) {
     a[0] = pack_halves(left[0], left[1]), a[1] = pack_halves(left[2], left[3]);
     a[2] = pack_halves(right[0], right[1]), a[3] = pack_halves(right[2], right[3]);
 }
@@ -196,7 +202,8 @@ __device__ inline void take_chunk(float (&s)[SIZE / 8][4], const chunk &c, uint3
     }
 }
 
-__global__ void __launch_bounds__(PASS_THREADS) pass_chunks(const chunks_job __grid_constant__ job) {
+__global__ void __launch_bounds__(PASS_THREADS)
+    pass_chunks(const chunks_job __grid_constant__ job) {
     enter();
     head_view h(job.all, job.run, blockIdx.y);
     chunk *both = (chunk *)dynamic_shared();
@@ -212,7 +219,8 @@ __global__ void __launch_bounds__(PASS_THREADS) pass_chunks(const chunks_job __g
     float s[SIZE / 8][4], *stored = h.state + column * SIZE + lane() % 4 * 2;
     UNROLL
     for (uint32_t i = 0; i < SIZE / 2; i++)
-        s[i / 4][i % 4] = column + i / 2 % 2 * 8 < size ? stored[i / 2 % 2 * 8 * SIZE + i / 4 * 8 + i % 2] : 0;
+        s[i / 4][i % 4] =
+            column + i / 2 % 2 * 8 < size ? stored[i / 2 % 2 * 8 * SIZE + i / 4 * 8 + i % 2] : 0;
     fetch(0);
     ROLLED
     for (uint32_t index = 0; index < count; index++) {
@@ -220,18 +228,21 @@ __global__ void __launch_bounds__(PASS_THREADS) pass_chunks(const chunks_job __g
         __syncthreads();
         if (index + 1 < count) fetch(index + 1);
         if (index + 3 < count)
-            prefetch(&job.chunks[blockIdx.y * job.stride + index + 3], sizeof(chunk), threadIdx.x, PASS_THREADS);
+            prefetch(&job.chunks[blockIdx.y * job.stride + index + 3], sizeof(chunk), threadIdx.x,
+                     PASS_THREADS);
         float results[CHUNK / 8][4] = {};
         take_chunk(s, both[index % 2], column, results);
         UNROLL
         for (uint32_t i = 0; i < CHUNK / 2; i++) {
             uint32_t row = index * CHUNK + row_at(i), own = column + i / 2 % 2 * 8;
-            if (row >= h.replayed && row < h.rows() && own < size) h.out(row)[own] = results[i / 4][i % 4];
+            if (row >= h.replayed && row < h.rows() && own < size)
+                h.out(row)[own] = results[i / 4][i % 4];
         }
     }
     UNROLL
     for (uint32_t i = 0; i < SIZE / 2; i++)
-        if (column + i / 2 % 2 * 8 < size) stored[i / 2 % 2 * 8 * SIZE + i / 4 * 8 + i % 2] = s[i / 4][i % 4];
+        if (column + i / 2 % 2 * 8 < size)
+            stored[i / 2 % 2 * 8 * SIZE + i / 4 * 8 + i % 2] = s[i / 4][i % 4];
 }
 
 /* A warp for each row, and a last block for the journal. Only that one may trust the position. */
@@ -257,9 +268,13 @@ void run_chunks(hr_pass *pass, const delta_job &all) {
     for (; hr_pass_live(pass) && job.run < pass->batch.run_count; job.run++) {
         const hr_run &run = pass->batch.runs[job.run];
         if (!all.layout.is_chunked(run.rows, run.tentative)) continue;
-        launch(pass, prepare_chunks, {{div_up(run.rows + all.layout.draft, CHUNK), shape.value_heads}}, job);
+        launch(pass, prepare_chunks,
+               {{div_up(run.rows + all.layout.draft, CHUNK), shape.value_heads}}, job);
         launch(pass, pass_chunks,
-               {{div_up(shape.value_size, PASS_COLUMNS), shape.value_heads}, PASS_THREADS, 2 * sizeof(chunk)}, job);
+               {{div_up(shape.value_size, PASS_COLUMNS), shape.value_heads},
+                PASS_THREADS,
+                2 * sizeof(chunk)},
+               job);
         launch(pass, conclude_chunks, {{div_up(run.rows, WARPS) + 1, shape.value_heads}}, job);
     }
 }

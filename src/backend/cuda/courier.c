@@ -46,8 +46,8 @@ hr_courier *hr_courier_create(hr_cuda *cuda, hr_misses misses, hr_error *err) {
     cuda->queue.user = c;
     size_t floats = (size_t)HR_FEW_ROWS * cuda->geometry->width;
     hr_queue_ok(&cuda->queue, cudaEventCreateWithFlags(&c->arrived, cudaEventDisableTiming));
-    if ((c->table = (hr_spot *)cuda->card.allocate(&cuda->card, expert_count(c) * sizeof(hr_spot),
-                                                   err)) &&
+    if ((c->table =
+             (hr_spot *)cuda->card.allocate(&cuda->card, expert_count(c) * sizeof(hr_spot), err)) &&
         (c->posts = hr_cuda_locked(cuda, c->geometry.layers * sizeof *c->posts, err)) &&
         (c->orders = hr_cuda_locked(cuda, sizeof *c->orders, err)) &&
         (c->rows = hr_cuda_locked(cuda, 2 * floats * sizeof(float), err)) && time_bus(c, err)) {
@@ -172,18 +172,16 @@ void hr_courier_expect(hr_courier *courier, hr_pass *pass, const hr_experts *op)
 void hr_courier_read_post(const hr_courier *courier, const hr_experts *op, hr_wants *wants) {
     const hr_post *post = &courier->posts[op->layer];
     uint32_t count = 0, rows = op->out.rows;
-    for (uint32_t id = 0; rows > HR_FEW_ROWS && id < op->count; id++) {
-        wants->ids[count] = id;
-        wants->uses[count] = post->counts[id];
-        count += post->counts[id] > 0;
+    if (rows <= HR_FEW_ROWS) {
+        memset(wants->uses, 0, op->count * sizeof *wants->uses);
+        for (uint32_t pair = 0; pair < rows * op->routes.ids.width; pair++)
+            wants->uses[post->ids[pair]]++;
     }
-    for (uint32_t pair = 0; rows <= HR_FEW_ROWS && pair < rows * op->routes.ids.width; pair++) {
-        uint32_t at = 0;
-        while (at < count && wants->ids[at] != post->ids[pair])
-            at++;
-        if (at == count) wants->uses[count++] = 0;
-        wants->ids[at] = post->ids[pair];
-        wants->uses[at]++;
+    const uint32_t *counts = rows <= HR_FEW_ROWS ? wants->uses : post->counts;
+    for (uint32_t id = 0; id < op->count; id++) {
+        if (!counts[id]) continue;
+        wants->ids[count] = id;
+        wants->uses[count++] = counts[id];
     }
     wants->demand = (hr_demand){op->layer, rows, count, wants->ids, wants->uses};
 }

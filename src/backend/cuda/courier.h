@@ -115,7 +115,8 @@ void hr_courier_answer(void *courier);
 void hr_courier_measure(hr_pass *pass, const hr_experts *op);
 void hr_courier_close_request(hr_courier *courier, hr_pass *pass);
 
-/* Experts that the card wanted and did not get move up: now if RAM is whole, else between passes. */
+/* Experts that the card wanted and did not get move up: now if RAM is whole, else between passes.
+ */
 void hr_courier_promote(hr_courier *courier, uint32_t layer, const uint32_t *ids, size_t count);
 void hr_courier_land(hr_courier *courier, bool wait);
 

@@ -5,7 +5,8 @@
 #include "backend/cuda/courier.h"
 #include "base/pages.h"
 
-/* Loans move experts about, and what is repaid may be overwritten at once: the card must be idle. */
+/* Loans move experts about, and what is repaid may be overwritten at once: the card must be idle.
+ */
 static void *acquire(hr_backend *backend, size_t bytes, hr_error *err) {
     hr_cuda *cuda = (hr_cuda *)backend;
     hr_queue_drain(&cuda->queue);

@@ -8,14 +8,16 @@ constexpr uint32_t THREADS = 512, WARPS = THREADS / WARP, LOADS = 8; /* of four 
 
 /* A few rows, ready for the recurrence but for the lengths of their queries and keys. */
 template <uint32_t SIZE> struct prepared {
-    static constexpr uint32_t LANES = SIZE / LOADS / 4, COLUMNS = THREADS / LANES, ROWS = 2048 / SIZE;
+    static constexpr uint32_t LANES = SIZE / LOADS / 4, COLUMNS = THREADS / LANES,
+                              ROWS = 2048 / SIZE;
     static constexpr uint32_t KEY_TASKS = SIZE / WARP, TASKS = 2 * KEY_TASKS + COLUMNS / WARP + 1;
     alignas(16) float vectors[2][ROWS][SIZE], squares[2][ROWS][KEY_TASKS];
     float v[ROWS][COLUMNS];
     float2 rates[ROWS]; /* the decay, and beta */
 
     /* A warp's task is 32 channels of a row, or its rates. */
-    __device__ void fill(const head_view &h, uint32_t row, uint32_t column, uint32_t at, uint32_t task) {
+    __device__ void fill(const head_view &h, uint32_t row, uint32_t column, uint32_t at,
+                         uint32_t task) {
         if (task == TASKS - 1) {
             float2 own = h.rates(row);
             if (lane() == 0) rates[at] = {__expf(own.x), own.y};
@@ -71,7 +73,8 @@ __device__ void warm_up(const head_view &h) {
         prefetch(h.job.conv + warp() / 3 * h.job.qkv.width + at,
                  4 * (part == 2 ? s.value_size : s.key_size), lane(), WARP);
     if (warp() < WARPS - 1) return;
-    prefetch(h.journal(0), 4 * (s.conv - 1 + h.replayed) * h.job.layout.entry_floats(), lane(), WARP);
+    prefetch(h.journal(0), 4 * (s.conv - 1 + h.replayed) * h.job.layout.entry_floats(), lane(),
+             WARP);
     prefetch(h.job.norm, 4 * s.value_size, lane(), WARP);
     prefetch(h.job.decay + h.head, 16, lane(), WARP);
     prefetch(h.job.decay_bias + h.head, 16, lane(), WARP);
@@ -101,7 +104,8 @@ __global__ void __launch_bounds__(THREADS) recur(const delta_job __grid_constant
             count = min(h.rows() - first, rows_type::ROWS);
             ROLLED
             for (uint32_t i = warp(); i < count * rows_type::TASKS; i += WARPS)
-                rows.fill(h, first + i / rows_type::TASKS, first_column, i / rows_type::TASKS, i % rows_type::TASKS);
+                rows.fill(h, first + i / rows_type::TASKS, first_column, i / rows_type::TASKS,
+                          i % rows_type::TASKS);
             __syncthreads();
             ROLLED
             for (uint32_t row = first; row < first + count; row++) {
@@ -128,10 +132,19 @@ size_t hr_cuda_delta_bytes(const hr_cuda *cuda, const hr_delta_shape *shape) {
 void hr_cuda_delta(hr_pass *pass, const hr_delta *op) {
     const hr_cuda *cuda = hr_cuda_of(pass);
     const hr_delta_shape &shape = *op->shape;
-    delta_job job = {{shape, cuda->draft}, cuda->batch.runs, cuda->backend.state.offset[op->layer],
-                     hr_cuda_floats(op->conv), hr_cuda_floats(op->decay),
-                     hr_cuda_floats(op->decay_bias), hr_cuda_floats(op->norm), op->epsilon,
-                     op->qkv, op->z, op->alpha, op->beta, op->out};
+    delta_job job = {{shape, cuda->draft},
+                     cuda->batch.runs,
+                     cuda->backend.state.offset[op->layer],
+                     hr_cuda_floats(op->conv),
+                     hr_cuda_floats(op->decay),
+                     hr_cuda_floats(op->decay_bias),
+                     hr_cuda_floats(op->norm),
+                     op->epsilon,
+                     op->qkv,
+                     op->z,
+                     op->alpha,
+                     op->beta,
+                     op->out};
     if (hr_pass_live(pass))
         launch(pass, shape.key_size <= USUAL_HEAD ? recur<USUAL_HEAD> : recur<HR_MAX_HEAD_SIZE>,
                {{shape.value_heads, pass->batch.run_count}, THREADS}, job);

@@ -67,7 +67,8 @@ struct head_view {
     __device__ head_view(const delta_job &of, uint32_t run_index, uint32_t index)
         : job(of), run(of.runs[run_index]), head(index) {
         const hr_delta_shape &s = job.layout.shape;
-        uint32_t key_head = s.tiled_heads ? head % s.key_heads : head / (s.value_heads / s.key_heads);
+        uint32_t key_head =
+            s.tiled_heads ? head % s.key_heads : head / (s.value_heads / s.key_heads);
         q_at = key_head * s.key_size;
         k_at = q_at + s.key_heads * s.key_size;
         v_at = 2 * s.key_heads * s.key_size + head * s.value_size;
@@ -94,8 +95,8 @@ struct head_view {
         uint32_t row = run.first_row + index - (s.conv - 1 + replayed);
         const float *x = old ? journal(index) : row_of(job.qkv, row);
         const float *rates = x + 2 * s.key_size + s.value_size;
-        return {x + (old ? 0 : q_at), x + (old ? s.key_size : k_at), x + (old ? 2 * s.key_size : v_at),
-                old ? rates : row_of(job.alpha, row) + head,
+        return {x + (old ? 0 : q_at), x + (old ? s.key_size : k_at),
+                x + (old ? 2 * s.key_size : v_at), old ? rates : row_of(job.alpha, row) + head,
                 old ? rates + 1 : row_of(job.beta, row) + head};
     }
 
@@ -103,10 +104,12 @@ struct head_view {
     __device__ float2 rates(uint32_t row) const {
         entry own = at(row + job.layout.shape.conv - 1);
         float alpha = *own.alpha + __ldg(job.decay_bias + head), beta = *own.beta;
-        return {__ldg(job.decay + head) * (alpha > 20 ? alpha : log1pf(__expf(alpha))), sigmoid(beta)};
+        return {__ldg(job.decay + head) * (alpha > 20 ? alpha : log1pf(__expf(alpha))),
+                sigmoid(beta)};
     }
 
-    /* One channel of a part, for COUNT rows from `row` on. Past the run's end it repeats the last. */
+    /* One channel of a part, for COUNT rows from `row` on. Past the run's end it repeats the last.
+     */
     template <uint32_t COUNT>
     __device__ void convolve(float (&out)[COUNT], uint32_t row, delta_part part, uint32_t d) const {
         const hr_delta_shape &s = job.layout.shape;
@@ -122,7 +125,9 @@ struct head_view {
             float weights[4], x[COUNT + 3];
             UNROLL
             for (uint32_t i = 0; i < 4; i++)
-                weights[i] = first + i < s.conv ? __ldg(job.conv + (first + i) * job.qkv.width + channel) : 0;
+                weights[i] = first + i < s.conv
+                                 ? __ldg(job.conv + (first + i) * job.qkv.width + channel)
+                                 : 0;
             UNROLL
             for (uint32_t i = 0; i < COUNT + 3; i++) {
                 uint32_t index = min(row + first + i, last);
@@ -141,7 +146,8 @@ struct head_view {
     /* What brings a query or a key to its length. */
     __device__ float unit_factor(delta_part part, float squares) const {
         constexpr float UNIT_EPSILON = 1e-6F;
-        return inverse_rms(squares, 1, UNIT_EPSILON) * (part == QUERIES ? rsqrtf((float)job.layout.shape.key_size) : 1);
+        return inverse_rms(squares, 1, UNIT_EPSILON) *
+               (part == QUERIES ? rsqrtf((float)job.layout.shape.key_size) : 1);
     }
 
     /* By one warp: the gated norm of a row's results. */
@@ -171,7 +177,8 @@ struct head_view {
      * the front, and each thread keeps to its own values. */
     __device__ void write_journal(uint32_t member, uint32_t members) const {
         const hr_delta_shape &s = job.layout.shape;
-        uint32_t firm = rows() - run.tentative, values = 2 * s.key_size, end = values + s.value_size;
+        uint32_t firm = rows() - run.tentative, values = 2 * s.key_size,
+                 end = values + s.value_size;
         uint32_t count = s.conv - 1 + run.tentative;
         for (uint32_t d = member; d < job.layout.entry_floats(); d += members)
             for (uint32_t first = 0; first < count; first += 4) {

@@ -40,7 +40,8 @@ __global__ void __launch_bounds__(BLOCK) hidden_before(const hidden_job __grid_c
 
 hidden_job hidden_job_for(const hr_pass *pass, hr_buffer rows, hr_buffer out, bool wanted_only) {
     const hr_cuda *cuda = hr_cuda_of(pass);
-    return {cuda->batch, rows, out, cuda->hidden_offset, hr_hidden_ring_rows(cuda->draft), wanted_only};
+    return {cuda->batch, rows, out, cuda->hidden_offset, hr_hidden_ring_rows(cuda->draft),
+            wanted_only};
 }
 
 struct others_list {
@@ -58,7 +59,8 @@ __global__ void __launch_bounds__(WIDE_BLOCK) choose(const choice_job __grid_con
     enter();
     uint32_t commons = job.common.width, count = commons + job.list->count, index = 0;
     auto logit = [&](uint32_t i) {
-        return i < commons ? row_of(job.common, blockIdx.x)[i] : row_of(job.others, blockIdx.x)[i - commons];
+        return i < commons ? row_of(job.common, blockIdx.x)[i]
+                           : row_of(job.others, blockIdx.x)[i - commons];
     };
     float own = -INFINITY, sum = 0;
 #pragma unroll 8
@@ -71,7 +73,8 @@ __global__ void __launch_bounds__(WIDE_BLOCK) choose(const choice_job __grid_con
         sum += __expf(logit(i) - best);
     sum = block_sum(sum);
     if (threadIdx.x == 0)
-        job.guesses[blockIdx.x] = {index < commons ? (hr_token)index : job.list->ids[index - commons], 1 / sum};
+        job.guesses[blockIdx.x] = {
+            index < commons ? (hr_token)index : job.list->ids[index - commons], 1 / sum};
 }
 
 } // namespace

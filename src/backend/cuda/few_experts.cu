@@ -8,7 +8,8 @@ namespace {
 
 constexpr uint32_t MOST_UP_ROWS = WIDE_THREADS, MOST_DOWN_ROWS = 2 * WARP; /* of a block */
 constexpr uint32_t UP_STAGE_BYTES = 20 << 10, DOWN_STAGE_BYTES = 1536;
-static_assert(WIDE_WARPS * DOWN_STAGE_BYTES + 4 * (HR_MAX_EXPERTS_USED + 1) * MOST_DOWN_ROWS <= 48 << 10);
+static_assert(WIDE_WARPS * DOWN_STAGE_BYTES + 4 * (HR_MAX_EXPERTS_USED + 1) * MOST_DOWN_ROWS <=
+              48 << 10);
 
 struct experts_job {
     product_input input;
@@ -26,7 +27,8 @@ struct experts_job {
     hr_buffer hidden; /* [rows][members] */
     uint32_t up_rows, up_warp_rows, up_stage_bytes;
     uint32_t down_share[2]; /* bytes of down for each row of up */
-    uint32_t down_rows, down_warp_rows, down_shift, down_stage_bytes; /* a member has 1 << shift warps */
+    uint32_t down_rows, down_warp_rows, down_shift,
+        down_stage_bytes; /* a member has 1 << shift warps */
 
     /* The shared expert's planes are whole addresses. */
     __device__ const uint8_t *slot_at(hr_spot spot) const {
@@ -34,7 +36,8 @@ struct experts_job {
     }
 };
 
-/* By one warp. Each block routes for itself, as far as its own member, and one writes the routes. */
+/* By one warp. Each block routes for itself, as far as its own member, and one writes the routes.
+ */
 __device__ hr_spot find_spot(const experts_job &job, uint32_t input, uint32_t member) {
     uint32_t routes = job.mix.routes.ids.width, pair = input * routes + member;
     if (member == routes) return 0;
@@ -58,7 +61,8 @@ __device__ inline cut in_slot(cut c, const uint8_t *slot) {
 }
 
 /* A block has some rows of one member's gate and up. */
-__global__ void __launch_bounds__(WIDE_THREADS, 1) experts_up(const experts_job __grid_constant__ job) {
+__global__ void __launch_bounds__(WIDE_THREADS, 1)
+    experts_up(const experts_job __grid_constant__ job) {
     __shared__ float totals[2][MOST_UP_ROWS];
     __shared__ square_sums<1> squares;
     __shared__ hr_spot spot;
@@ -76,7 +80,8 @@ __global__ void __launch_bounds__(WIDE_THREADS, 1) experts_up(const experts_job 
 
     float own_squares = 0;
     if (warp() < WIDE_WARPS - 1)
-        own_squares = stage<1>(job.input, input, 0, parts[HR_GATE], dynamic_shared(), threadIdx.x, WIDE_THREADS - WARP);
+        own_squares = stage<1>(job.input, input, 0, parts[HR_GATE], dynamic_shared(), threadIdx.x,
+                               WIDE_THREADS - WARP);
     else if (hr_spot found = find_spot(job, input, member); lane() == 0)
         spot = found;
     squares.put(own_squares);
@@ -87,17 +92,20 @@ __global__ void __launch_bounds__(WIDE_THREADS, 1) experts_up(const experts_job 
     prefetch_rows(in_slot(parts[HR_GATE].m, slot), row, rows);
     /* The next kernel learns too late which weights it needs. */
     uint32_t share = job.down_share[is_shared];
-    prefetch(in_slot(parts[HR_DOWN].m, slot).plane[HR_CODES] + row * share, rows * share, lane(), WARP);
+    prefetch(in_slot(parts[HR_DOWN].m, slot).plane[HR_CODES] + row * share, rows * share, lane(),
+             WARP);
 
     ROLLED
     for (uint32_t part = HR_GATE; part <= HR_UP; part++) {
         const cut c = in_slot(parts[part], slot);
-        bool staged = part == HR_GATE || (c.chunk >= c.m.cols && c.staged_bytes == parts[HR_GATE].staged_bytes &&
-                                          is_float(c.m) == is_float(parts[HR_GATE].m));
+        bool staged = part == HR_GATE ||
+                      (c.chunk >= c.m.cols && c.staged_bytes == parts[HR_GATE].staged_bytes &&
+                       is_float(c.m) == is_float(parts[HR_GATE].m));
         for (uint32_t origin = 0; origin < c.m.cols; origin += c.chunk) {
             if (origin || !staged) {
                 __syncthreads();
-                float more = stage<1>(job.input, input, origin, c, dynamic_shared(), threadIdx.x, WIDE_THREADS);
+                float more = stage<1>(job.input, input, origin, c, dynamic_shared(), threadIdx.x,
+                                      WIDE_THREADS);
                 if (part == HR_GATE) squares.put(own_squares += more);
                 __syncthreads();
             }
@@ -109,14 +117,17 @@ __global__ void __launch_bounds__(WIDE_THREADS, 1) experts_up(const experts_job 
     if (threadIdx.x >= block_rows) return;
     float factor = job.input.factor(squares.of(0));
     row_of(job.hidden, input * job.mix.members() + member)[first_row + threadIdx.x] =
-        activate(factor * totals[HR_GATE][threadIdx.x], job.activation) * factor * totals[HR_UP][threadIdx.x];
+        activate(factor * totals[HR_GATE][threadIdx.x], job.activation) * factor *
+        totals[HR_UP][threadIdx.x];
 }
 
 /* A block has some columns of one row's result, and a warp or two for each member. */
-__global__ void __launch_bounds__(WIDE_THREADS, 1) experts_down(const experts_job __grid_constant__ job) {
+__global__ void __launch_bounds__(WIDE_THREADS, 1)
+    experts_down(const experts_job __grid_constant__ job) {
     __shared__ float totals[HR_MAX_EXPERTS_USED + 1][MOST_DOWN_ROWS];
     let_next_start();
-    uint32_t input = blockIdx.y, members = job.mix.members(), first_row = blockIdx.x * job.down_rows;
+    uint32_t input = blockIdx.y, members = job.mix.members(),
+             first_row = blockIdx.x * job.down_rows;
     uint32_t block_rows = min(job.mix.out.width - first_row, job.down_rows);
     uint32_t own = min((warp() & job.down_shift) * job.down_warp_rows, block_rows);
     uint32_t rows = min(block_rows - own, job.down_warp_rows);
@@ -125,7 +136,8 @@ __global__ void __launch_bounds__(WIDE_THREADS, 1) experts_down(const experts_jo
     await_last();
     float sum = threadIdx.x < block_rows && !job.mix.overwrite ? out[threadIdx.x] : 0;
     ROLLED
-    for (uint32_t member = warp() >> job.down_shift; member < members; member += WIDE_WARPS >> job.down_shift) {
+    for (uint32_t member = warp() >> job.down_shift; member < members;
+         member += WIDE_WARPS >> job.down_shift) {
         bool is_shared = member == job.mix.routes.ids.width;
         const cut &part = job.parts[is_shared][HR_DOWN];
         hr_spot spot = is_shared ? 0 : job.spots[input * job.mix.routes.ids.width + member];
@@ -135,9 +147,10 @@ __global__ void __launch_bounds__(WIDE_THREADS, 1) experts_down(const experts_jo
             stage<1>(hidden, input * members + member, origin, part, memory, lane(), WARP);
             __syncwarp();
             if (!spot && !is_shared) break;
-            multiply_rows<1>(in_slot(part, job.slot_at(spot)),
-                             {first_row + own, rows, origin, min(origin + part.chunk, part.m.cols), origin},
-                             memory, results);
+            multiply_rows<1>(
+                in_slot(part, job.slot_at(spot)),
+                {first_row + own, rows, origin, min(origin + part.chunk, part.m.cols), origin},
+                memory, results);
             __syncwarp();
         }
         if (lane() < rows) results[lane()] = spot || is_shared ? weight * results[lane()] : 0;
@@ -285,7 +298,8 @@ __global__ void __launch_bounds__(BLOCK) add_sums(const mail_job __grid_constant
     if (threadIdx.x == 0) await_letter(job.orders->sums_ticket, *job.serial + job.layer);
     __syncthreads();
     uint32_t at = blockIdx.x * BLOCK + threadIdx.x;
-    if (at < job.mix.out.rows * job.mix.out.width) row_of(job.mix.out, 0)[at] += fresh(job.sums[at]);
+    if (at < job.mix.out.rows * job.mix.out.width)
+        row_of(job.mix.out, 0)[at] += fresh(job.sums[at]);
 }
 
 /* ---- Launching ----------------------------------------------------------------------------- */
@@ -302,23 +316,37 @@ void cut_experts(experts_job &job, const expert_matrices &matrices, uint32_t mul
         }
         job.down_share[shared] = parts[HR_DOWN].rows * parts[HR_DOWN].row_bytes / parts[HR_UP].rows;
     }
-    uint32_t step = job.parts[0][HR_GATE].step(), blocks = HR_MAX(multiprocessors / (rows * members), 1);
+    uint32_t step = job.parts[0][HR_GATE].step(),
+             blocks = HR_MAX(multiprocessors / (rows * members), 1);
     job.up_rows = HR_MIN(round_up(div_up(job.hidden.width, blocks), step), MOST_UP_ROWS);
     job.up_warp_rows = round_up(div_up(job.up_rows, WIDE_WARPS), step);
 
     step = job.parts[0][HR_DOWN].step(), blocks = HR_MAX(multiprocessors / rows, 1);
     job.down_shift = 2 * members <= WIDE_WARPS;
-    job.down_warp_rows = HR_MIN(round_up(div_up(job.mix.out.width, blocks << job.down_shift), step),
-                                WARP);
+    job.down_warp_rows =
+        HR_MIN(round_up(div_up(job.mix.out.width, blocks << job.down_shift), step), WARP);
     job.down_rows = job.down_warp_rows << job.down_shift;
 }
 
 mail_job mail_for(const hr_cuda *cuda, const hr_experts *op, hr_spot *spots, uint32_t *misses) {
     const hr_courier *c = cuda->courier;
     const hr_vram_shape *shape = hr_vram_shape_of(cuda->store->vram, op->layer);
-    mail_job job = {mixture_of(op), cuda->routing, op->input.rows, cuda->batch.serial, op->layer, op->count,
-                    c->table, spots, misses, hr_vram_address(cuda->store->vram, 0), {}, {},
-                    &c->posts[op->layer], c->orders, c->rows, c->sums};
+    mail_job job = {mixture_of(op),
+                    cuda->routing,
+                    op->input.rows,
+                    cuda->batch.serial,
+                    op->layer,
+                    op->count,
+                    c->table,
+                    spots,
+                    misses,
+                    hr_vram_address(cuda->store->vram, 0),
+                    {},
+                    {},
+                    &c->posts[op->layer],
+                    c->orders,
+                    c->rows,
+                    c->sums};
     for (size_t i = 0; i < HR_EXPERT_PLANES; i++) {
         job.plane_at[i] = (uint32_t)shape->at[i / HR_PLANES][i % HR_PLANES];
         job.plane_bytes[i] =
@@ -355,13 +383,19 @@ void run_few_experts(hr_pass *pass, const hr_experts *op, const expert_matrices 
     if (courier->silent) {
         job.table = courier->table + (size_t)op->layer * op->count;
     } else {
-        launch(pass, post_routes, {1, BLOCK, mail.routers() * route_scratch::bytes(cuda->routing), true}, mail);
+        launch(pass, post_routes,
+               {1, BLOCK, mail.routers() * route_scratch::bytes(cuda->routing), true}, mail);
         launch(pass, obey_orders, {PULL_BLOCKS}, mail);
     }
     launch(pass, experts_up,
-           {{div_up(width, job.up_rows), members, rows}, WIDE_THREADS,
-            job.up_stage_bytes + route_scratch::bytes(cuda->routing)}, job);
+           {{div_up(width, job.up_rows), members, rows},
+            WIDE_THREADS,
+            job.up_stage_bytes + route_scratch::bytes(cuda->routing)},
+           job);
     launch(pass, experts_down,
-           {{div_up(op->out.width, job.down_rows), rows}, WIDE_THREADS, WIDE_WARPS * job.down_stage_bytes}, job);
+           {{div_up(op->out.width, job.down_rows), rows},
+            WIDE_THREADS,
+            WIDE_WARPS * job.down_stage_bytes},
+           job);
     if (!courier->silent) launch(pass, add_sums, {div_up(rows * op->out.width, BLOCK)}, mail);
 }

@@ -10,7 +10,8 @@ constexpr uint32_t PADDING = 8; /* halves, so that eight rows start in different
 /* Chunks first_chunk and on of each position's vector, as halves; zeros past the vector's end. */
 __device__ void fetch_tile(const attention_job &job, const vector_format &f, const sight &seen,
                            uint32_t start, uint32_t first_chunk, uint32_t chunks, __half *to) {
-    uint32_t lanes = blockDim.x / TILE, at = threadIdx.x / lanes, present = div_up(job.cache.size, 8);
+    uint32_t lanes = blockDim.x / TILE, at = threadIdx.x / lanes,
+             present = div_up(job.cache.size, 8);
     const uint8_t *entry = job.cache.entry(seen.run, min(start + at, seen.end - 1), blockIdx.y);
     uint4 *row = (uint4 *)(to + at * (8 * chunks + PADDING));
 #pragma unroll 4
@@ -25,15 +26,18 @@ __device__ void fetch_tile(const attention_job &job, const vector_format &f, con
     }
 }
 
-/* The grid is queries, KV heads, and parts of WIDTH values. Later rows see more, and start first. */
+/* The grid is queries, KV heads, and parts of WIDTH values. Later rows see more, and start first.
+ */
 template <uint32_t WIDTH>
-__global__ void __launch_bounds__(MOST_WARPS *WARP) attend(const attention_job __grid_constant__ job) {
+__global__ void __launch_bounds__(MOST_WARPS *WARP)
+    attend(const attention_job __grid_constant__ job) {
     enter();
     uint32_t size = job.cache.size, depth = round_up(size, 16), stride = depth + PADDING;
     uint32_t block_queries = blockDim.x / WARP * WARP_QUERIES, all = job.rows * job.group();
     uint32_t first = (gridDim.x - 1 - blockIdx.x) * block_queries;
     __half *queries = (__half *)dynamic_shared() + warp() * WARP_QUERIES * stride;
-    __half *keys = (__half *)dynamic_shared() + block_queries * stride, *values = keys + TILE * stride;
+    __half *keys = (__half *)dynamic_shared() + block_queries * stride,
+           *values = keys + TILE * stride;
     auto row_at = [&](uint32_t query) { return job.first_row + min(query, all - 1) / job.group(); };
     auto head_at = [&](uint32_t query) { return blockIdx.y * job.group() + query % job.group(); };
 
@@ -102,7 +106,8 @@ __global__ void __launch_bounds__(MOST_WARPS *WARP) attend(const attention_job _
 
         await_copies();
         __syncthreads();
-        if (start + TILE < seen.end) fetch_tile(job, job.cache.key, seen, start + TILE, 0, depth / 8, keys);
+        if (start + TILE < seen.end)
+            fetch_tile(job, job.cache.key, seen, start + TILE, 0, depth / 8, keys);
         UNROLL
         for (uint32_t n = 0; n < TILE / 8; n += 2) {
             const uint32_t a[] = {pack_halves(scores[n][0], scores[n][1]),
@@ -139,16 +144,23 @@ __global__ void __launch_bounds__(MOST_WARPS *WARP) attend(const attention_job _
 bool attend_tiles(const hr_pass *pass, attention_job job, uint32_t first_row, uint32_t rows) {
     uint32_t size = job.cache.size, width = size <= 64 ? 64 : size <= 128 ? 128 : 256;
     uint32_t stride = round_up(size, 16) + PADDING, warps = MOST_WARPS;
-    auto bytes = [&] { return 2 * ((warps * WARP_QUERIES + TILE) * stride + TILE * (width + PADDING)); };
+    auto bytes = [&] {
+        return 2 * ((warps * WARP_QUERIES + TILE) * stride + TILE * (width + PADDING));
+    };
     while (warps && bytes() > hr_cuda_of(pass)->most_shared_bytes)
         warps /= 2;
-    if (!warps || job.chosen || job.cache.key.type == HR_KV_F32 || job.cache.value.type == HR_KV_F32)
+    if (!warps || job.chosen || job.cache.key.type == HR_KV_F32 ||
+        job.cache.value.type == HR_KV_F32)
         return false;
     job.first_row = first_row;
     job.rows = rows;
     job.splits = 1;
-    dim3 grid = {div_up(rows * job.group(), warps * WARP_QUERIES), job.cache.kv_heads, div_up(size, width)};
-    launch(pass, width == 64 ? attend<64> : width == 128 ? attend<128> : attend<256>,
+    dim3 grid = {div_up(rows * job.group(), warps * WARP_QUERIES), job.cache.kv_heads,
+                 div_up(size, width)};
+    launch(pass,
+           width == 64    ? attend<64>
+           : width == 128 ? attend<128>
+                          : attend<256>,
            {grid, warps * WARP, bytes()}, job);
     combine_partials(pass, job);
     return true;

@@ -2,7 +2,8 @@
  *
  * A piece is 32 values of a row: two groups of 16 that lie GAP groups apart, so that one load
  * brings both. Each group has signed bytes, a scale and a minimum, which includes any zero point.
- * A piece is named by which eight pieces it is among, and its place there. Float types are read 8 values at a time. Loads may run a few bytes past a plane.
+ * A piece is named by which eight pieces it is among, and its place there. Float types are read 8
+ * values at a time. Loads may run a few bytes past a plane.
  */
 #ifndef HR_CUDA_FORMATS_CUH
 #define HR_CUDA_FORMATS_CUH
@@ -30,10 +31,12 @@ struct skewed {
     uint32_t shift;
 
     __device__ skewed(const uint8_t *from, uint32_t offset)
-        : words((const uint32_t *)(from - (size_t)from % 4) + offset / 4), shift(8 * (uint32_t)(size_t)from) {}
+        : words((const uint32_t *)(from - (size_t)from % 4) + offset / 4),
+          shift(8 * (uint32_t)(size_t)from) {}
 };
 
-template <int ALIGNMENT, int WORDS> __device__ inline void load_words(uint32_t (&to)[WORDS], skewed from) {
+template <int ALIGNMENT, int WORDS>
+__device__ inline void load_words(uint32_t (&to)[WORDS], skewed from) {
     uint32_t around[WORDS + 1];
     UNROLL
     for (int i = 0; i <= WORDS; i++)
@@ -110,7 +113,8 @@ __device__ inline uint32_t even_signs(uint32_t bits) {
     return (bits & 127) | (__popc(bits & 127) & 1) << 7;
 }
 
-template <int ALIGNMENT, typename Address> __device__ inline void load_nibbles(piece &p, Address from) {
+template <int ALIGNMENT, typename Address>
+__device__ inline void load_nibbles(piece &p, Address from) {
     uint32_t words[4];
     load_words<ALIGNMENT>(words, from);
     UNROLL
@@ -186,7 +190,8 @@ struct gguf_format {
     static constexpr uint32_t BYTES = BYTES_, GAP = GAP_;
     __device__ static piece load_piece(const matrix &m, uint32_t row, uint32_t eight, uint32_t q) {
         piece p;
-        Format::load(p, m, codes_of(m, row) + q / PIECES * BYTES + eight * (8 / PIECES * BYTES), q % PIECES);
+        Format::load(p, m, codes_of(m, row) + q / PIECES * BYTES + eight * (8 / PIECES * BYTES),
+                     q % PIECES);
         return p;
     }
 };
@@ -458,7 +463,8 @@ struct mlx_mxfp4 {
 template <hr_type TYPE, bool RAGGED> struct floats {
     static constexpr bool IS_FLOAT = true;
     static constexpr uint32_t GAP = 1, BYTES = TYPE == HR_F32 ? 4 : TYPE == HR_FP8 ? 1 : 2;
-    using word = std::conditional_t<BYTES == 4, uint32_t, std::conditional_t<BYTES == 2, uint16_t, uint8_t>>;
+    using word =
+        std::conditional_t<BYTES == 4, uint32_t, std::conditional_t<BYTES == 2, uint16_t, uint8_t>>;
 
     /* E4M3 is a half with one exponent bit and seven of fraction fewer, and no infinity. */
     __device__ static float widen(uint32_t bits) {

@@ -30,11 +30,13 @@ struct vector_format {
         if (HALVES || type == HR_KV_F16) return unpack_halves(*(const uint4 *)from, x);
         if (type == HR_KV_F32) {
             float4 a = ((const float4 *)from)[0], b = ((const float4 *)from)[1];
-            x[0] = a.x, x[1] = a.y, x[2] = a.z, x[3] = a.w, x[4] = b.x, x[5] = b.y, x[6] = b.z, x[7] = b.w;
+            x[0] = a.x, x[1] = a.y, x[2] = a.z, x[3] = a.w, x[4] = b.x, x[5] = b.y, x[6] = b.z,
+            x[7] = b.w;
             return;
         }
-        uint2 bytes = type == HR_KV_Q8 ? uint2{((const uint32_t *)from)[0], ((const uint32_t *)from)[1]}
-                                       : look_up(from);
+        uint2 bytes = type == HR_KV_Q8
+                          ? uint2{((const uint32_t *)from)[0], ((const uint32_t *)from)[1]}
+                          : look_up(from);
         float scale = *(const float *)(entry + scale_at);
         UNROLL
         for (int i = 0; i < 8; i++)
@@ -116,8 +118,8 @@ struct attention_job {
         return row_of(q, row) + head * cache.size * (gated ? 2 : 1);
     }
     __device__ float *partial(uint32_t row, uint32_t head, uint32_t split) const {
-        return partials +
-               (((size_t)(row - first_row) * heads + head) * splits + split) * partial_floats(cache.size);
+        return partials + (((size_t)(row - first_row) * heads + head) * splits + split) *
+                              partial_floats(cache.size);
     }
     __device__ sight sight_of(uint32_t row) const {
         if (!batch.runs) return {{}, row, 0, q.rows};

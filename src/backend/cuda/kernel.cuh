@@ -46,9 +46,7 @@ template <typename T, size_t COUNT> struct several {
     }
 };
 
-template <typename T> struct several<T, 1> {
-    T first;
-};
+template <typename T> struct several<T, 1> { T first; };
 
 /* The queue compares arguments byte for byte. Stray padding would only cost it a graph. */
 template <typename Parameter>
@@ -139,7 +137,8 @@ __device__ inline uint32_t magnitude_bits(float x) {
 }
 
 __device__ inline uint32_t magnitude_bits(float4 x) {
-    return max(max(magnitude_bits(x.x), magnitude_bits(x.y)), max(magnitude_bits(x.z), magnitude_bits(x.w)));
+    return max(max(magnitude_bits(x.x), magnitude_bits(x.y)),
+               max(magnitude_bits(x.z), magnitude_bits(x.w)));
 }
 
 __device__ inline bool is_finite(float x) {
@@ -169,7 +168,8 @@ __device__ inline float sigmoid(float x) {
 
 __device__ inline float activate(float x, hr_activation kind) {
     constexpr float ROOT = 2 * 0.79788456F; /* of 8 / pi */
-    return (kind == HR_SIGMOID ? 1 : x) * sigmoid(kind == HR_GELU ? x * (ROOT + ROOT * 0.044715F * x * x) : x);
+    return (kind == HR_SIGMOID ? 1 : x) *
+           sigmoid(kind == HR_GELU ? x * (ROOT + ROOT * 0.044715F * x * x) : x);
 }
 
 __device__ inline uint32_t pack_halves(float low, float high) {
@@ -214,9 +214,11 @@ struct product_input {
 
     /* Four times four values, `gap` apart, with zeros from `end` on. Returns their squares' sum. A
      * load that follows a branch waits for those before it, so all are started first. */
-    __device__ float load(float4 (&x)[4], uint32_t row, uint32_t column, uint32_t gap, uint32_t end) const {
+    __device__ float load(float4 (&x)[4], uint32_t row, uint32_t column, uint32_t gap,
+                          uint32_t end) const {
         size_t start = (size_t)row * rows.width;
-        const float *from = (const float *)rows.address + start, *factors = gate ? gate + start : norm;
+        const float *from = (const float *)rows.address + start,
+                    *factors = gate ? gate + start : norm;
         float4 by[4];
         float squares = 0;
         if ((rows.width | end) % 4) {
@@ -244,7 +246,8 @@ struct product_input {
         return squares;
     }
 
-    __device__ static void load_ragged(float4 (&x)[4], const float *from, uint32_t at, uint32_t gap, uint32_t end) {
+    __device__ static void load_ragged(float4 (&x)[4], const float *from, uint32_t at, uint32_t gap,
+                                       uint32_t end) {
         auto value = [&](uint32_t column) { return column < end ? from[column] : 0; };
         UNROLL
         for (uint32_t i = 0; i < 4; i++, at += gap)

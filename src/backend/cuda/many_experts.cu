@@ -64,7 +64,8 @@ __global__ void __launch_bounds__(BLOCK) sum_results(const sum_job __grid_consta
 #pragma unroll 8
         for (uint32_t member = 0; member < routes; member++)
             sum += weights[member] * row_of(job.results, row * routes + member)[i];
-        if (mix.shared_gate) sum += weights[routes] * row_of(job.results, mix.out.rows * routes + row)[i];
+        if (mix.shared_gate)
+            sum += weights[routes] * row_of(job.results, mix.out.rows * routes + row)[i];
         row_of(mix.out, row)[i] = sum;
     }
 }
@@ -88,10 +89,12 @@ struct three_products {
     void run() const {
         tile_list by_pair = list;
         by_pair.routes = 1;
-        const product works[] = {{matrices[HR_GATE], gate, 1, false}, {matrices[HR_UP], up, 1, false},
+        const product works[] = {{matrices[HR_GATE], gate, 1, false},
+                                 {matrices[HR_UP], up, 1, false},
                                  {matrices[HR_DOWN], results, 1, false}};
         multiply_tensors(pass, input, works, 2, list);
-        fill_operand(pass, {up, nullptr, (const float *)gate.address, 0, activation}, hidden, by_pair);
+        fill_operand(pass, {up, nullptr, (const float *)gate.address, 0, activation}, hidden,
+                     by_pair);
         multiply_tensors(pass, hidden, &works[HR_DOWN], 1, by_pair);
     }
 };

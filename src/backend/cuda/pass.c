@@ -106,13 +106,11 @@ static void write_runs(const hr_batch *batch, places at, uint8_t *staged, uint8_
     for (uint32_t i = 0; i < batch->run_count; i++) {
         const hr_run *run = &batch->runs[i];
         const hr_state *state = run->state;
-        ((hr_cuda_run *)(staged + at.runs))[i] = (hr_cuda_run){state->recurrent,
-                                                               (uint8_t **)(on_card + at.pages),
-                                                               run->first_row,
-                                                               run->rows,
-                                                               run->position,
-                                                               run->tentative,
-                                                               state->length};
+        ((hr_cuda_run *)(staged + at.runs))[i] =
+            (hr_cuda_run){state->recurrent, (uint8_t **)(on_card + at.pages),
+                          run->first_row,   run->rows,
+                          run->position,    run->tentative,
+                          state->length};
         for (size_t page = 0; page < state->page_count; page++, at.pages += sizeof(uint8_t *))
             *(uint8_t **)(staged + at.pages) = state->pages[page];
         for (uint32_t row = 0; row < run->rows; row++)

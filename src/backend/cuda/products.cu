@@ -67,7 +67,8 @@ void hr_cuda_embed(hr_pass *pass, const hr_weight *table, float scale, hr_buffer
     if (table->home == HR_IN_RAM)
         hr_cuda_embed_on_cpu(pass, table, scale, out);
     else if (hr_pass_live(pass))
-        gather_rows(pass, hr_cuda_matrix_of(pass, table), hr_cuda_of(pass)->batch.tokens, scale, out);
+        gather_rows(pass, hr_cuda_matrix_of(pass, table), hr_cuda_of(pass)->batch.tokens, scale,
+                    out);
 }
 
 void multiply(hr_pass *pass, const product_input &input, const product *list, size_t count) {

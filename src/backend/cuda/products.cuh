@@ -80,8 +80,11 @@ struct mixture {
 };
 
 inline mixture mixture_of(const hr_experts *op) {
-    return {op->routes, hr_cuda_floats(op->gains),
-            op->shared ? (const float *)op->shared_gate.address : nullptr, op->out, op->scale,
+    return {op->routes,
+            hr_cuda_floats(op->gains),
+            op->shared ? (const float *)op->shared_gate.address : nullptr,
+            op->out,
+            op->scale,
             op->overwrite};
 }
 

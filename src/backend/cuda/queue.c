@@ -47,22 +47,18 @@ static size_t span_of(const hr_launch *launch) {
 }
 
 static void start(hr_queue *queue, const hr_launch *launch) {
-    cudaLaunchAttribute overlap[2] = {{.id = cudaLaunchAttributeProgrammaticStreamSerialization,
-                                   .val.programmaticStreamSerializationAllowed = 1}};
-    int knob_count = queue->overlaps;
-#ifndef HR_EMULATOR_RUNTIME_API_H
-    if (getenv("NOPDL")) overlap[0].val.programmaticStreamSerializationAllowed = 0;
-#endif
+    cudaLaunchAttribute overlap = {.id = cudaLaunchAttributeProgrammaticStreamSerialization,
+                                   .val.programmaticStreamSerializationAllowed = 1};
     cudaLaunchConfig_t config = {.gridDim = {launch->grid[0], launch->grid[1], launch->grid[2]},
                                  .blockDim = {launch->threads, 1, 1},
                                  .dynamicSmemBytes = launch->shared_bytes,
                                  .stream = queue->stream,
-                                 .attrs = overlap,
-                                 .numAttrs = knob_count};
+                                 .attrs = &overlap,
+                                 .numAttrs = queue->overlaps};
     if (launch->shared_bytes > PLAIN_SHARED_BYTES)
-        hr_queue_ok(queue,
-                    cudaFuncSetAttribute(launch->kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                         (int)queue->most_shared_bytes));
+        hr_queue_ok(queue, cudaFuncSetAttribute(launch->kernel,
+                                                cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                                (int)queue->most_shared_bytes));
     void *argument = (void *)(launch + 1);
     if (!queue->error.status)
         hr_queue_ok(queue, cudaLaunchKernelExC(&config, launch->kernel, &argument));
@@ -98,8 +94,8 @@ static hr_recording *recognise(hr_queue *queue) {
     forget(oldest);
     uint8_t *launches = hr_alloc(queue->bytes, 1, NULL);
     if (launches)
-        *oldest = (hr_recording){memcpy(launches, queue->launches, queue->bytes), queue->bytes, NULL,
-                             queue->clock};
+        *oldest = (hr_recording){memcpy(launches, queue->launches, queue->bytes), queue->bytes,
+                                 NULL, queue->clock};
     return NULL;
 }
 

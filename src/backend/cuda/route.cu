@@ -16,5 +16,6 @@ void hr_cuda_route(hr_pass *pass, uint32_t layer, hr_buffer logits, bool renorma
     cuda->routing = {logits, routes, favoured ? favoured + (size_t)layer * logits.width : nullptr,
                      cuda->store->bias, renormalise};
     if (hr_pass_live(pass) && logits.rows > HR_FEW_ROWS)
-        launch(pass, route, {logits.rows, WARP, route_scratch::bytes(cuda->routing)}, cuda->routing);
+        launch(pass, route, {logits.rows, WARP, route_scratch::bytes(cuda->routing)},
+               cuda->routing);
 }

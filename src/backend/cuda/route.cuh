@@ -53,7 +53,8 @@ __device__ inline void pick_routes(const hr_cuda_routing &r, uint32_t row, uint3
     ROLLED
     for (uint32_t rank = 0; rank < count; rank++) {
         if (r.favoured && rank && (rank == 1 || rank == r.bias.top_count))
-            best = make_keys(r, row, rank < r.bias.top_count ? r.bias.top : r.bias.rest, true, keys);
+            best =
+                make_keys(r, row, rank < r.bias.top_count ? r.bias.top : r.bias.rest, true, keys);
         uint32_t top = warp_max(best), owner = __ffs(__ballot_sync(ALL_LANES, best == top)) - 1;
         uint32_t next = 0;
         ROLLED

@@ -92,7 +92,8 @@ __global__ void __launch_bounds__(BLOCK) keep_wanted(const wanted_job __grid_con
     enter();
     uint32_t column = blockIdx.x * BLOCK + threadIdx.x;
     for (uint32_t i = 0; i < job.count && column < job.rows.width; i++)
-        if (job.wanted[i] != i) row_of(job.rows, i)[column] = row_of(job.rows, job.wanted[i])[column];
+        if (job.wanted[i] != i)
+            row_of(job.rows, i)[column] = row_of(job.rows, job.wanted[i])[column];
 }
 
 } // namespace
@@ -102,7 +103,8 @@ const void *hr_cuda_any_kernel(void) {
 }
 
 void hr_cuda_norm(hr_pass *pass, const hr_norm *op) {
-    uint32_t threads = op->rows.rows <= HR_FEW_ROWS && op->rows.width > WIDE_BLOCK ? WIDE_BLOCK : BLOCK;
+    uint32_t threads =
+        op->rows.rows <= HR_FEW_ROWS && op->rows.width > WIDE_BLOCK ? WIDE_BLOCK : BLOCK;
     if (hr_pass_live(pass))
         launch(pass, norm_rows, {op->rows.rows, threads},
                {op->rows, op->out, hr_cuda_floats(op->weight), hr_cuda_floats(op->gain),

@@ -23,7 +23,8 @@ struct index_job {
     uint32_t stride;
 
     __device__ uint8_t *key(const hr_cuda_run &run, uint32_t position, uint32_t place) const {
-        return run.pages[position / PAGE] + all.cache.offset + all.cache.page_bytes() + place * key_bytes;
+        return run.pages[position / PAGE] + all.cache.offset + all.cache.page_bytes() +
+               place * key_bytes;
     }
     __device__ uint8_t *raw_key(const hr_cuda_run &run, uint32_t position) const {
         return key(run, position, position % PAGE);
@@ -39,7 +40,8 @@ struct turning_job {
 };
 
 /* A block for each row's queries, and one for its key. */
-__global__ void __launch_bounds__(KEY_THREADS) append_index(const turning_job __grid_constant__ both) {
+__global__ void __launch_bounds__(KEY_THREADS)
+    append_index(const turning_job __grid_constant__ both) {
     __shared__ float x[HR_MAX_HEAD_SIZE];
     enter();
     const index_job &job = both.index;
@@ -56,7 +58,8 @@ __global__ void __launch_bounds__(KEY_THREADS) append_index(const turning_job __
         q[d] = x[d];
 }
 
-__global__ void __launch_bounds__(KEY_THREADS) finish_blocks(const turning_job __grid_constant__ both) {
+__global__ void __launch_bounds__(KEY_THREADS)
+    finish_blocks(const turning_job __grid_constant__ both) {
     __shared__ float mean[HR_MAX_HEAD_SIZE], x[HR_MAX_HEAD_SIZE];
     enter();
     const index_job &job = both.index;
@@ -95,7 +98,8 @@ __global__ void __launch_bounds__(BLOCK) score_blocks(const index_job __grid_con
                          ? row_of(job.q, row)[i / padded * size + i % padded]
                          : 0;
     __syncthreads();
-    for (uint32_t block = blockIdx.y * BLOCK + threadIdx.x; block < blocks; block += gridDim.y * BLOCK) {
+    for (uint32_t block = blockIdx.y * BLOCK + threadIdx.x; block < blocks;
+         block += gridDim.y * BLOCK) {
         const uint8_t *key = job.block_key(own.run, block);
         float score = 0;
         for (uint32_t head = 0; head < job.shape.heads; head += HEADS) {
@@ -135,7 +139,8 @@ __device__ uint32_t sum_before(uint32_t value) {
 
 /* Finds the bits of the least score that is kept, a digit at a time; scores are not negative, so
  * their bits order them. Ties go to the earlier block. A block for each row. */
-__global__ void __launch_bounds__(CHOICE_THREADS) choose_blocks(const index_job __grid_constant__ job) {
+__global__ void __launch_bounds__(CHOICE_THREADS)
+    choose_blocks(const index_job __grid_constant__ job) {
     constexpr uint32_t DIGIT = 10;
     static_assert(1 << DIGIT == CHOICE_THREADS, "a thread for each digit");
     __shared__ uint32_t tally[CHOICE_THREADS], least, rank;
@@ -157,7 +162,8 @@ __global__ void __launch_bounds__(CHOICE_THREADS) choose_blocks(const index_job 
         __syncthreads();
         uint32_t digit = CHOICE_THREADS - 1 - threadIdx.x, count = tally[digit];
         uint32_t above = sum_before(count);
-        if (above < wanted && wanted <= above + count) least = found + (digit << shift), rank = wanted - above;
+        if (above < wanted && wanted <= above + count)
+            least = found + (digit << shift), rank = wanted - above;
     }
     __syncthreads();
 
@@ -166,12 +172,14 @@ __global__ void __launch_bounds__(CHOICE_THREADS) choose_blocks(const index_job 
     for (uint32_t i = first; i < end; i++) {
         better += magnitude_bits(scores[i]) > least;
         ties += magnitude_bits(scores[i]) == least;
-        if (!is_finite(scores[i])) *row_of(job.all.q, row) = NAN; /* for the layer's check to find */
+        if (!is_finite(scores[i]))
+            *row_of(job.all.q, row) = NAN; /* for the layer's check to find */
     }
     better = sum_before(better), ties = sum_before(ties);
     uint32_t *out = job.chosen + (size_t)row * kept + better + min(ties, rank);
     for (uint32_t i = first; i < end; i++)
-        if (magnitude_bits(scores[i]) > least || (magnitude_bits(scores[i]) == least && ties++ < rank))
+        if (magnitude_bits(scores[i]) > least ||
+            (magnitude_bits(scores[i]) == least && ties++ < rank))
             *out++ = i;
 }
 
@@ -209,12 +217,21 @@ void hr_cuda_attend_sparse(hr_pass *pass, const hr_attention *op) {
     uint32_t rows = op->q.rows, stride = div_up(cuda->geometry->context, shape.block);
     size_t room = (size_t)HR_MAX(HR_MIN(rows, MOST_CHOICE_ROWS), (uint32_t)HR_FEW_ROWS) * stride;
     kv_cache keys = index_cache(cuda, &shape);
-    index_job job = {begin_attention(pass, op), shape, keys.key, keys.value.at, indexer.q, indexer.k,
-                     hr_cuda_floats(indexer.q_norm), hr_cuda_floats(indexer.k_norm), op->epsilon,
-                     take<uint32_t>(pass, (size_t)rows * shape.kept_blocks), take<float>(pass, room),
+    index_job job = {begin_attention(pass, op),
+                     shape,
+                     keys.key,
+                     keys.value.at,
+                     indexer.q,
+                     indexer.k,
+                     hr_cuda_floats(indexer.q_norm),
+                     hr_cuda_floats(indexer.k_norm),
+                     op->epsilon,
+                     take<uint32_t>(pass, (size_t)rows * shape.kept_blocks),
+                     take<float>(pass, room),
                      stride};
     if (!hr_pass_live(pass)) return;
-    launch(pass, append_index, {{rows, shape.heads + 1}, KEY_THREADS}, {job, rotation_of(op->shape)});
+    launch(pass, append_index, {{rows, shape.heads + 1}, KEY_THREADS},
+           {job, rotation_of(op->shape)});
     launch(pass, finish_blocks, {rows, KEY_THREADS}, {job, rotation_of(op->shape)});
     if (op->only_appends) return;
 
@@ -230,7 +247,8 @@ void hr_cuda_attend_sparse(hr_pass *pass, const hr_attention *op) {
     for (job.all.first_row = first; job.all.first_row < rows; job.all.first_row += step) {
         uint32_t count = HR_MIN(rows - job.all.first_row, step);
         launch(pass, keys.key.type == HR_KV_F16 ? score_blocks<true> : score_blocks<false>,
-               {{count, div_up(2 * cuda->multiprocessors, count)}, BLOCK,
+               {{count, div_up(2 * cuda->multiprocessors, count)},
+                BLOCK,
                 4 * round_up(shape.heads, 4) * round_up(shape.head_size, 8)},
                job);
         launch(pass, choose_blocks, {count, CHOICE_THREADS}, job);

@@ -102,8 +102,9 @@ __global__ void __launch_bounds__(BLOCK) convolve(const feature_job __grid_const
     for (uint32_t tap = 0; tap < job.taps; tap++) {
         uint32_t back = (job.taps - 1 - tap) * job.order;
         if (back > row.position) continue;
-        const float *x = row.position - back >= run.position ? row_of(job.key, blockIdx.x - back)
-                                                             : job.ring_row(run, row.position - back);
+        const float *x = row.position - back >= run.position
+                             ? row_of(job.key, blockIdx.x - back)
+                             : job.ring_row(run, row.position - back);
         sum += x[at] * job.conv[tap * job.key.width + at];
     }
     row_of(job.streams, blockIdx.x)[at] += activate(sum, HR_SILU);
@@ -127,8 +128,11 @@ dim3 each_value(hr_buffer rows) {
 void hr_cuda_mix_streams(hr_pass *pass, const hr_hyper *op) {
     scratch_scope scope(pass);
     uint32_t rows = op->out.rows, count = op->streams.width / op->out.width;
-    mix_job job = {op->streams, hr_pass_buffer(pass, rows, op->streams.width),
-                   hr_pass_buffer(pass, rows, op->streams.width), op->out, hr_cuda_floats(op->norm),
+    mix_job job = {op->streams,
+                   hr_pass_buffer(pass, rows, op->streams.width),
+                   hr_pass_buffer(pass, rows, op->streams.width),
+                   op->out,
+                   hr_cuda_floats(op->norm),
                    op->epsilon};
     hr_buffer low = hr_pass_buffer(pass, rows, op->down->matrix.layout.rows);
     float share = 1 / (float)count;
@@ -146,16 +150,26 @@ void hr_cuda_mix_streams(hr_pass *pass, const hr_hyper *op) {
 void hr_cuda_spread(hr_pass *pass, hr_buffer rows, const hr_buffer *shares, hr_buffer streams) {
     streams.rows = rows.rows;
     if (hr_pass_live(pass))
-        launch(pass, spread, {each_value(streams)}, {rows, shares ? *shares : hr_buffer{}, streams});
+        launch(pass, spread, {each_value(streams)},
+               {rows, shares ? *shares : hr_buffer{}, streams});
 }
 
 void hr_cuda_add_ngrams(hr_pass *pass, const hr_ngram_features *op) {
     if (!hr_pass_live(pass)) return;
     const hr_cuda *cuda = hr_cuda_of(pass);
-    feature_job job = {cuda->batch, op->key, op->value, op->streams, hr_cuda_floats(op->key_norm),
-                       hr_cuda_floats(op->query_norm), hr_cuda_floats(op->conv_norm),
-                       hr_cuda_floats(op->conv), op->epsilon, op->shape->conv, op->shape->order,
-                       hr_ngram_ring_rows(op->shape), cuda->ngram_offset};
+    feature_job job = {cuda->batch,
+                       op->key,
+                       op->value,
+                       op->streams,
+                       hr_cuda_floats(op->key_norm),
+                       hr_cuda_floats(op->query_norm),
+                       hr_cuda_floats(op->conv_norm),
+                       hr_cuda_floats(op->conv),
+                       op->epsilon,
+                       op->shape->conv,
+                       op->shape->order,
+                       hr_ngram_ring_rows(op->shape),
+                       cuda->ngram_offset};
     launch(pass, gate_value, {{op->key.rows, op->key.width / op->value.width}}, job);
     launch(pass, convolve, {each_value(op->key)}, job);
     launch(pass, fill_ring, {each_value(op->key)}, job);

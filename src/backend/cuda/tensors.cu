@@ -19,9 +19,9 @@ struct tile_view {
     hr_spot spot;
 
     __device__ tile_view(const tile_list &list, uint32_t index, uint32_t rows) : pairs(list.pairs) {
-        hr_tile tile = pairs ? list.tiles[index]
-                             : hr_tile{0, index * TILE_INPUTS,
-                                       min(rows - index * TILE_INPUTS, TILE_INPUTS)};
+        hr_tile tile =
+            pairs ? list.tiles[index]
+                  : hr_tile{0, index * TILE_INPUTS, min(rows - index * TILE_INPUTS, TILE_INPUTS)};
         first = tile.first, count = tile.count, spot = tile.spot;
     }
     __device__ uint32_t operator[](uint32_t i) const {
@@ -90,7 +90,8 @@ template <typename Format, bool IS_FLOAT = Format::IS_FLOAT> struct fragment {
 
     /* Pair i of eighth j. A byte under the exponent of 1024 is that plus the byte. */
     __device__ uint32_t pair(int j, int i) const {
-        uint32_t bits = pick_bytes(code[j / 2][j % 2 * 2 + i / 2], 0x64646464, i % 2 ? 0x4342 : 0x4140);
+        uint32_t bits =
+            pick_bytes(code[j / 2][j % 2 * 2 + i / 2], 0x64646464, i % 2 ? 0x4342 : 0x4140);
         __half2 x = __hsub2(*(__half2 *)&bits, __float2half2_rn(1024 + 128));
         x = Format::HAS_MIN ? __hfma2(x, scale[j / 2], min[j / 2]) : __hmul2(x, scale[j / 2]);
         return *(uint32_t *)&x;
@@ -137,7 +138,9 @@ __device__ inline void store_sums(const product &work, const float (&sums)[TILE_
     const hr_buffer out = work.out;
     if (row >= out.width) return;
     auto input_at = [](uint32_t i) { return i / 2 * 8 + lane() % 4 * 2 + i % 2; };
-    auto sum_at = [&](uint32_t i, uint32_t r) { return scales[input_at(i)] * sums[i / 2][r / 2][r % 2 * 2 + i % 2]; };
+    auto sum_at = [&](uint32_t i, uint32_t r) {
+        return scales[input_at(i)] * sums[i / 2][r / 2][r % 2 * 2 + i % 2];
+    };
     if (out.width % 4) {
         UNROLL
         for (uint32_t i = 0; i < 4 * OWN; i++) {
@@ -156,14 +159,16 @@ __device__ inline void store_sums(const product &work, const float (&sums)[TILE_
     UNROLL
     for (uint32_t i = 0; i < OWN; i++)
         if (input_at(i) < count)
-            *(float4 *)(row_of(out, members[input_at(i)]) + row) = {
-                old[i].x + sum_at(i, 0), old[i].y + sum_at(i, 1), old[i].z + sum_at(i, 2), old[i].w + sum_at(i, 3)};
+            *(float4 *)(row_of(out, members[input_at(i)]) +
+                        row) = {old[i].x + sum_at(i, 0), old[i].y + sum_at(i, 1),
+                                old[i].z + sum_at(i, 2), old[i].w + sum_at(i, 3)};
 }
 
 /* A lane has four neighbouring rows, as two tiles of the tensor cores. Past the last column the
  * inputs are zeros, and any weights will do. */
 template <typename Format>
-__global__ void __launch_bounds__(THREADS, 3) project_tensors(const tensor_job __grid_constant__ job) {
+__global__ void __launch_bounds__(THREADS, 3)
+    project_tensors(const tensor_job __grid_constant__ job) {
     __shared__ uint4 inputs[2][TILE_INPUTS * STEP_LOADS];
     __shared__ uint32_t members[TILE_INPUTS];
     __shared__ float scales[TILE_INPUTS];
@@ -179,7 +184,8 @@ __global__ void __launch_bounds__(THREADS, 3) project_tensors(const tensor_job _
     if (tile.spot) m = in_slot(m, job.list.pool + (size_t)tile.spot * HR_CARD_UNIT);
     if (first_row + warp() * WARP < m.rows && (tile.spot || blockIdx.y == 0))
         prefetch(codes_of(m, first_row + warp() * WARP),
-                 min(min(m.rows - first_row - warp() * WARP, WARP) * m.row_bytes, 64U << 10), lane(), WARP);
+                 min(min(m.rows - first_row - warp() * WARP, WARP) * m.row_bytes, 64U << 10),
+                 lane(), WARP);
 
     /* Eight threads fetch an input's step, and each works for four inputs. */
     uint32_t sources[4], used = round_up(tile.count, 32);
@@ -223,7 +229,8 @@ __global__ void __launch_bounds__(THREADS, 3) project_tensors(const tensor_job _
             for (int i = 0; i < 16; i++)
                 a[i / 8][i / 4 % 2][i % 4] = weights[i / 8 * 2 + i % 2].pair(j, i / 2 % 4);
             const uint4 *own =
-                inputs[step % 2] + place_of(lane() / 4, 2 * group_of<Format>(lane() % 4, j / 2) + j % 2);
+                inputs[step % 2] +
+                place_of(lane() / 4, 2 * group_of<Format>(lane() % 4, j / 2) + j % 2);
             UNROLL
             for (uint32_t n = 0; n < TILE_INPUTS / 8; n++) {
                 if (n == 4 && used == 32) break;
@@ -253,7 +260,8 @@ operand take_operand(hr_pass *pass, uint32_t rows, uint32_t width) {
 
 void fill_operand(const hr_pass *pass, const product_input &input, const operand &to,
                   const tile_list &list) {
-    launch(pass, fill, {{TILE_INPUTS / (BLOCK / WARP), tiles_of(list, to.rows)}}, {input, to, list});
+    launch(pass, fill, {{TILE_INPUTS / (BLOCK / WARP), tiles_of(list, to.rows)}},
+           {input, to, list});
 }
 
 void multiply_tensors(const hr_pass *pass, const operand &input, const product *works, size_t count,
@@ -268,7 +276,8 @@ void multiply_tensors(const hr_pass *pass, const operand &input, const product *
             job.end_blocks[joined++] = blocks += div_up(works[i].matrix.rows, TILE_ROWS);
         }
         with_format(works[first].matrix, [&](auto format) {
-            launch(pass, project_tensors<decltype(format)>, {{blocks, tiles_of(list, input.rows)}, THREADS}, job);
+            launch(pass, project_tensors<decltype(format)>,
+                   {{blocks, tiles_of(list, input.rows)}, THREADS}, job);
         });
     }
 }

@@ -61,7 +61,8 @@ void linear(hr_pass *pass, const hr_linear *op) {
     multiply(pass, {rows, nullptr, nullptr, 0, HR_SILU}, &work, 1);
     if ((w.bias || w.output.low || w.output.high) && hr_pass_live(pass))
         launch(pass, linear_edge, {rows.rows},
-               {op->out, op->out, 0, nullptr, nullptr, hr_cuda_floats(w.bias), false, range_of(w.output)});
+               {op->out, op->out, 0, nullptr, nullptr, hr_cuda_floats(w.bias), false,
+                range_of(w.output)});
 }
 
 /* ---- A picture's grid ---------------------------------------------------------------------- */
@@ -95,19 +96,27 @@ __global__ void __launch_bounds__(HEAD_THREADS) prepare_grid(const grid_job __gr
     enter();
     const kv_cache &cache = job.all.cache;
     uint32_t patch = blockIdx.x, size = cache.size, pairs = size / 4;
-    bool is_query = blockIdx.y < job.all.heads, is_value = blockIdx.y >= job.all.heads + cache.kv_heads;
+    bool is_query = blockIdx.y < job.all.heads,
+         is_value = blockIdx.y >= job.all.heads + cache.kv_heads;
     uint32_t head = is_query ? blockIdx.y : (blockIdx.y - job.all.heads) % cache.kv_heads;
     float *from = row_of(is_query ? job.all.q : is_value ? job.v : job.k, patch) + head * size;
-    load_vector(x, from, size, true, is_query ? job.q_norm : is_value ? nullptr : job.k_norm, job.epsilon);
+    load_vector(x, from, size, true,
+                is_query   ? job.q_norm
+                : is_value ? nullptr
+                           : job.k_norm,
+                job.epsilon);
     EACH_THREAD (i, is_value ? 0 : 2 * pairs) {
         uint32_t place = i < pairs ? patch % job.columns : patch / job.columns;
         float sine, cosine, *a = x + i / pairs * 2 * pairs + i % pairs, old = *a;
-        sincosf((float)place / powf(job.rope_base, (float)(i % pairs) / (float)pairs), &sine, &cosine);
+        sincosf((float)place / powf(job.rope_base, (float)(i % pairs) / (float)pairs), &sine,
+                &cosine);
         *a = old * cosine - a[pairs] * sine;
         a[pairs] = old * sine + a[pairs] * cosine;
     }
     __syncthreads();
-    if (!is_query) return store_floats(is_value ? cache.value : cache.key, cache.entry({}, patch, head), x, size);
+    if (!is_query)
+        return store_floats(is_value ? cache.value : cache.key, cache.entry({}, patch, head), x,
+                            size);
     EACH_THREAD (d, size)
         from[d] = x[d];
 }
@@ -152,7 +161,8 @@ __global__ void __launch_bounds__(BLOCK) pool_square(const pool_job __grid_const
 void pool(hr_pass *pass, const hr_pooling *op) {
     if (hr_pass_live(pass))
         launch(pass, pool_square, {op->out.rows},
-               {op->rows, op->out, hr_cuda_floats(op->bias), hr_cuda_floats(op->scale), op->columns, op->side});
+               {op->rows, op->out, hr_cuda_floats(op->bias), hr_cuda_floats(op->scale), op->columns,
+                op->side});
 }
 
 /* ---- A sound's frames ---------------------------------------------------------------------- */
@@ -178,7 +188,8 @@ __global__ void __launch_bounds__(BLOCK) gather_places(const subsample_job __gri
         uint32_t time = 2 * (place / job.out_bins) + tap / SIDE - 1;
         uint32_t bin = 2 * (place % job.out_bins) + tap % SIDE - 1;
         bool inside = time < job.rows.rows && bin < job.rows.width / channels;
-        row_of(job.gathered, place)[i] = inside ? row_of(job.rows, time)[bin * channels + channel] : 0;
+        row_of(job.gathered, place)[i] =
+            inside ? row_of(job.rows, time)[bin * channels + channel] : 0;
     }
 }
 
@@ -203,9 +214,13 @@ void subsample(hr_pass *pass, const hr_subsampling *op) {
     scratch_scope scope(pass);
     const hr_layout &filters = op->filters->matrix.layout;
     uint32_t out_bins = op->out.width / filters.rows, places = op->out.rows * out_bins;
-    subsample_job job = {op->rows, hr_pass_buffer(pass, places, filters.cols),
-                         {op->out.address, places, filters.rows}, hr_cuda_floats(op->norm),
-                         op->shape->epsilon, out_bins, op->shape->channels_last};
+    subsample_job job = {op->rows,
+                         hr_pass_buffer(pass, places, filters.cols),
+                         {op->out.address, places, filters.rows},
+                         hr_cuda_floats(op->norm),
+                         op->shape->epsilon,
+                         out_bins,
+                         op->shape->channels_last};
     if (hr_pass_live(pass)) launch(pass, gather_places, {div_up(places, BLOCK / WARP)}, job);
     product work = {hr_cuda_matrix_of(pass, op->filters), job.filtered, 1, false};
     multiply(pass, {job.gathered, nullptr, nullptr, 0, HR_SILU}, &work, 1);
@@ -229,7 +244,8 @@ __global__ void __launch_bounds__(BLOCK / 2) attend_frame(const recent_job __gri
         float dot = 0;
         for (uint32_t d = lane(); d < job.size; d += WARP)
             dot += q[d] * job.q_gains[d] *
-                   (job.k_scale * row_of(job.k, frame - back)[at + d] + row_of(job.distances, back)[at + d]);
+                   (job.k_scale * row_of(job.k, frame - back)[at + d] +
+                    row_of(job.distances, back)[at + d]);
         dot = team_sum(dot) * job.q_scale;
         if (lane() == 0) scores[back] = job.cap * tanhf(dot / job.cap);
     }
@@ -283,5 +299,5 @@ void convolve_gated(hr_pass *pass, const hr_weight *filters, hr_buffer rows, hr_
 
 } // namespace
 
-const hr_tower_ops hr_cuda_tower_ops = {linear, hr_cuda_add, add_positions,  attend_grid,
+const hr_tower_ops hr_cuda_tower_ops = {linear, hr_cuda_add, add_positions, attend_grid,
                                         pool,   subsample,   attend_recent, convolve_gated};

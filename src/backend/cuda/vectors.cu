@@ -26,7 +26,8 @@ struct vector_job {
 };
 
 template <int INPUTS>
-__global__ void __launch_bounds__(WIDE_THREADS, 1) project_vectors(const vector_job __grid_constant__ job) {
+__global__ void __launch_bounds__(WIDE_THREADS, 1)
+    project_vectors(const vector_job __grid_constant__ job) {
     __shared__ float totals[MOST_ROWS * INPUTS]; /* [slice][row][input] */
     __shared__ square_sums<INPUTS> squares;
     let_next_start();
@@ -35,19 +36,23 @@ __global__ void __launch_bounds__(WIDE_THREADS, 1) project_vectors(const vector_
     const share &s = job.shares[which];
     const cut c = s.part;
     uint32_t first_row = (blockIdx.x - job.first_blocks[which]) * s.block_rows;
-    uint32_t block_rows = min(c.m.rows - first_row, s.block_rows), first_input = blockIdx.y * INPUTS;
+    uint32_t block_rows = min(c.m.rows - first_row, s.block_rows),
+             first_input = blockIdx.y * INPUTS;
     uint32_t row = min((warp() >> s.slice_shift) * s.warp_rows, block_rows);
-    uint32_t rows = min(block_rows - row, s.warp_rows), slice = warp() & ((1U << s.slice_shift) - 1);
+    uint32_t rows = min(block_rows - row, s.warp_rows),
+             slice = warp() & ((1U << s.slice_shift) - 1);
     if (slice == 0) prefetch_rows(c.m, first_row + row, min(rows, 2 * c.step()));
     await_last();
 
-    float *out = row_of(s.out, first_input) + first_row + threadIdx.x, old[INPUTS] = {}, own_squares = 0;
+    float *out = row_of(s.out, first_input) + first_row + threadIdx.x, old[INPUTS] = {},
+          own_squares = 0;
     uint32_t inputs = threadIdx.x < block_rows ? job.input.rows.rows - first_input : 0;
     UNROLL
     for (uint32_t i = 0; i < INPUTS; i++)
         if (s.add && i < inputs) old[i] = out[i * s.out.width];
     for (uint32_t origin = 0; origin < c.m.cols; origin += c.chunk) {
-        own_squares += stage<INPUTS>(job.input, first_input, origin, c, dynamic_shared(), threadIdx.x, WIDE_THREADS);
+        own_squares += stage<INPUTS>(job.input, first_input, origin, c, dynamic_shared(),
+                                     threadIdx.x, WIDE_THREADS);
         squares.put(own_squares);
         __syncthreads();
         uint32_t end = min(origin + c.chunk, c.m.cols);
@@ -72,11 +77,13 @@ __global__ void __launch_bounds__(WIDE_THREADS, 1) project_vectors(const vector_
 
 /* A block has about so many rows. */
 share share_for(const product &work, uint32_t inputs, uint32_t rows) {
-    share s = {cut_within(work.matrix, STAGE_BYTES / inputs), work.out, work.scale, work.add, 0, 0, 0};
+    share s = {
+        cut_within(work.matrix, STAGE_BYTES / inputs), work.out, work.scale, work.add, 0, 0, 0};
     const matrix &m = work.matrix;
     uint32_t columns = HR_MIN(s.part.chunk, m.cols), least_slice = WARP * (is_float(m) ? 8 : PIECE);
     uint32_t steps = div_up(HR_MIN(HR_MIN(rows, m.rows), MOST_ROWS), s.part.step());
-    while (steps << (s.slice_shift + 1) <= WIDE_WARPS && columns >> (s.slice_shift + 1) >= least_slice)
+    while (steps << (s.slice_shift + 1) <= WIDE_WARPS &&
+           columns >> (s.slice_shift + 1) >= least_slice)
         s.slice_shift++;
     s.warp_rows = div_up(steps, WIDE_WARPS >> s.slice_shift) * s.part.step();
     s.block_rows = steps * s.part.step();

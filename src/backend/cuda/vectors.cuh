@@ -1,7 +1,8 @@
 /* Matrices times a few vectors.
  *
  * A block stages its inputs in shared memory, a chunk of columns at a time: as floats for float
- * weights, else as int8 in groups of 16. Each warp then takes some rows, two for each team of lanes.
+ * weights, else as int8 in groups of 16. Each warp then takes some rows, two for each team of
+ * lanes.
  *
  * Most of these products last a few microseconds, which goes on instructions that wait for one
  * another rather than on bytes. So there is one wide block for each multiprocessor, and whatever
@@ -83,14 +84,15 @@ __device__ inline void stage_group(staged_input to, uint32_t group, const float4
 /* Stages a chunk, from column `origin`, of INPUTS rows; past the last row it repeats that. Returns
  * the member's part of the sum of squares of input member % INPUTS. */
 template <int INPUTS>
-__device__ inline float stage(const product_input &input, uint32_t row, uint32_t origin, const cut &c,
-                              uint8_t *memory, uint32_t member, uint32_t members) {
+__device__ inline float stage(const product_input &input, uint32_t row, uint32_t origin,
+                              const cut &c, uint8_t *memory, uint32_t member, uint32_t members) {
     uint32_t end = min(origin + c.chunk, c.m.cols);
     staged_input to(memory, c, member % INPUTS);
     row = min(row + member % INPUTS, input.rows.rows - 1);
     float squares = 0;
     ROLLED
-    for (uint32_t group = member / INPUTS; origin + group * GROUP < end; group += members / INPUTS) {
+    for (uint32_t group = member / INPUTS; origin + group * GROUP < end;
+         group += members / INPUTS) {
         float4 x[4];
         squares += input.load(x, row, origin + group * GROUP, 4, end);
         if (!is_float(c.m)) {
@@ -116,7 +118,8 @@ __device__ inline void prefetch_rows(const matrix &m, uint32_t row, uint32_t row
     prefetch(codes_of(m, row), min(rows * m.row_bytes, MOST_BYTES), lane(), WARP);
 }
 
-/* Sums are [row][input]. A lane keeps its place among eight pieces, and so all that follows from it.
+/* Sums are [row][input]. A lane keeps its place among eight pieces, and so all that follows from
+ * it.
  */
 template <typename Format, int INPUTS>
 __device__ inline void dot_pieces(const cut &c, const uint32_t (&rows)[2], const warp_task &t,
@@ -125,7 +128,8 @@ __device__ inline void dot_pieces(const cut &c, const uint32_t (&rows)[2], const
     ROLLED
     for (uint32_t eight = t.first / CHUNK_STEP + (lane() / 8 & (stride - 1));
          (8 * eight + q) * PIECE < t.end; eight += stride) {
-        piece p[] = {Format::load_piece(c.m, rows[0], eight, q), Format::load_piece(c.m, rows[1], eight, q)};
+        piece p[] = {Format::load_piece(c.m, rows[0], eight, q),
+                     Format::load_piece(c.m, rows[1], eight, q)};
         UNROLL
         for (int i = 0; i < 2 * INPUTS; i++) {
             staged_input own(memory, c, i / 2);
@@ -167,7 +171,8 @@ __device__ inline void dot_floats(const cut &c, const uint32_t (&rows)[2], const
 
 /* Sums COUNT values over a team. At first each lane hands half of its values on and keeps the rest,
  * so it ends with one total, in sums[0]. Returns which. */
-template <uint32_t COUNT> __device__ inline uint32_t fold(float (&sums)[COUNT], uint32_t team_shift) {
+template <uint32_t COUNT>
+__device__ inline uint32_t fold(float (&sums)[COUNT], uint32_t team_shift) {
     uint32_t index = 0;
     UNROLL
     for (uint32_t bit = 0; bit < 5; bit++) {
@@ -188,14 +193,17 @@ template <uint32_t COUNT> __device__ inline uint32_t fold(float (&sums)[COUNT], 
 
 /* Sets totals[row][input], counting from the task's first row; after the first chunk, adds. */
 template <int INPUTS>
-__device__ inline void multiply_rows(const cut &c, const warp_task &t, uint8_t *memory, float *totals) {
+__device__ inline void multiply_rows(const cut &c, const warp_task &t, uint8_t *memory,
+                                     float *totals) {
     with_format(c.m, [&](auto format) {
         using Format = decltype(format);
         ROLLED
         for (uint32_t done = 0; done < t.rows; done += c.step()) {
-            if (done + 3 * c.step() <= t.rows) prefetch_rows(c.m, t.row + done + 2 * c.step(), c.step());
+            if (done + 3 * c.step() <= t.rows)
+                prefetch_rows(c.m, t.row + done + 2 * c.step(), c.step());
             uint32_t own = done + 2 * (lane() >> c.team_shift);
-            const uint32_t rows[] = {t.row + min(own, t.rows - 1), t.row + min(own + 1, t.rows - 1)};
+            const uint32_t rows[] = {t.row + min(own, t.rows - 1),
+                                     t.row + min(own + 1, t.rows - 1)};
             float sums[2 * INPUTS] = {};
             if constexpr (Format::IS_FLOAT)
                 dot_floats<Format, INPUTS>(c, rows, t, memory, sums);

@@ -71,7 +71,8 @@ hr_cuda_matrix hr_cuda_matrix_of(hr_pass *pass, const hr_weight *weight) {
     for (hr_plane plane = 0; plane < hr_types[layout->type].planes; plane++) {
         size_t bytes = hr_plane_bytes(layout, plane);
         uint8_t *to = hr_pass_take(pass, hr_lifted_span(bytes), HR_CARD_UNIT);
-        if (hr_pass_live(pass)) cuda->card.move(&cuda->card, to, weight->matrix.plane[plane], bytes);
+        if (hr_pass_live(pass))
+            cuda->card.move(&cuda->card, to, weight->matrix.plane[plane], bytes);
         planes[plane] = to;
     }
     if (hr_pass_live(pass)) hr_cuda_follow_moves(cuda);
@@ -180,7 +181,8 @@ static void read_rows(hr_pass *pass, hr_pass *on_cpu, void *user) {
         on_cpu->backend->embed(on_cpu, job->table, job->scale, staged);
     else
         on_cpu->backend->read_ngrams(on_cpu, job->shape, staged);
-    if (hr_pass_live(on_cpu)) hr_cuda_send(cuda, job->out.address, staged.address, bytes_of(staged));
+    if (hr_pass_live(on_cpu))
+        hr_cuda_send(cuda, job->out.address, staged.address, bytes_of(staged));
 }
 
 static uint32_t rows_at_a_time(hr_buffer out) {
@@ -215,7 +217,9 @@ void hr_cuda_read_ngrams(hr_pass *pass, const hr_ngram_shape *shape, hr_buffer o
                           .position = whole->position + first,
                           .sequence = whole->sequence};
             hr_cuda_on_cpu(pass, read_rows,
-                           &(rows_job){NULL, shape, 1,
+                           &(rows_job){NULL,
+                                       shape,
+                                       1,
                                        hr_buffer_rows(out, whole->first_row + first, run.rows),
                                        {.runs = &run, .rows = run.rows, .run_count = 1}});
         }

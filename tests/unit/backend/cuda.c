@@ -63,7 +63,8 @@ static void open_side(side *s, const trial *t, bool on_card) {
     options.threads = 2;
     options.graphs = true;
     assert_ok(hr_store_open(&s->store, source, catalogue, HR_READER_AUTO, false, &err), err);
-    s->backend = (on_card ? hr_cuda_backend : hr_cpu_backend)(&t->geometry, &s->store, &options, &err);
+    s->backend =
+        (on_card ? hr_cuda_backend : hr_cpu_backend)(&t->geometry, &s->store, &options, &err);
     assert_ok(s->backend && hr_store_set_pool(&s->store, POOL, &err), err);
     if ((s->store.card = s->backend->card)) {
         assert_ok(s->store.vram = hr_vram_create(s->store.card, s->store.cache, &err), err);
@@ -82,7 +83,8 @@ static void close_side(side *s) {
     for (size_t i = 0; i < SESSIONS; i++)
         hr_state_free(&s->states[i]);
     while (s->loan_count--)
-        s->backend->release(s->backend, s->loans[s->loan_count].memory, s->loans[s->loan_count].bytes);
+        s->backend->release(s->backend, s->loans[s->loan_count].memory,
+                            s->loans[s->loan_count].bytes);
     hr_store_close(&s->store);
     s->backend->destroy(s->backend);
 }
@@ -99,7 +101,8 @@ static void compare(void (*run)(side *, const trial *), const trial *t, double t
     assert_true(sides[0].shown_count && sides[0].shown_count == sides[1].shown_count);
     for (size_t first = 0; first < sides[0].shown_count; first += STRETCH) {
         double error = 0, length = 0;
-        size_t start = sides[0].shown_count - first < STRETCH / 2 && first ? first - STRETCH / 2 : first;
+        size_t start =
+            sides[0].shown_count - first < STRETCH / 2 && first ? first - STRETCH / 2 : first;
         for (size_t i = start; i < HR_MIN(first + STRETCH, sides[0].shown_count); i++) {
             error += pow((double)sides[0].shown[i] - sides[1].shown[i], 2);
             length += pow(sides[0].shown[i], 2);
@@ -193,7 +196,7 @@ static const hr_weight *floats(side *s, uint32_t rows, uint32_t cols) {
 }
 
 /* Prompts, steps of one or two sessions, and drafts; past the end of a page. */
-static const uint32_t history[][3] = {{21, 0, 0}, {1, 1, 0},   {4, 2, 3}, {1, 1, 0}, {4, 0, 3},
+static const uint32_t history[][3] = {{21, 0, 0},  {1, 1, 0},  {4, 2, 3}, {1, 1, 0}, {4, 0, 3},
                                       {240, 3, 0}, {1, 40, 0}, {1, 1, 0}, {1, 1, 0}, {3, 0, 2}};
 
 #define EACH_STEP(s)                                                                               \
@@ -235,7 +238,9 @@ static void every_type_multiplies(void **state) {
                                    (uint32_t)hr_round_up(cols, block)};
             t.rows = rows[i];
             compare(run_products, &t,
-                    t.rows > HR_DECODE_ROWS ? HALVES : hr_type_is_float(type) ? FLOATS : BYTES);
+                    t.rows > HR_DECODE_ROWS  ? HALVES
+                    : hr_type_is_float(type) ? FLOATS
+                                             : BYTES);
         }
 }
 
@@ -288,8 +293,12 @@ static void rows_and_streams(void **state) {
 static void run_rings(side *s, const trial *t) {
     const hr_geometry *g = &t->geometry;
     uint32_t wide = g->streams * g->width;
-    hr_ngram_features op = {&g->ngram, floats(s, 1, wide), floats(s, 1, wide), floats(s, 1, wide),
-                            floats(s, g->ngram.conv, wide), .epsilon = 1e-5F};
+    hr_ngram_features op = {&g->ngram,
+                            floats(s, 1, wide),
+                            floats(s, 1, wide),
+                            floats(s, 1, wide),
+                            floats(s, g->ngram.conv, wide),
+                            .epsilon = 1e-5F};
     EACH_STEP (s) {
         uint32_t rows = s->pass.batch.rows;
         op.key = noise(s, rows, wide), op.value = noise(s, rows, g->width);
@@ -342,8 +351,9 @@ static void run_attention(side *s, const trial *t) {
     const hr_geometry *g = &t->geometry;
     const hr_attention_shape *shape = hr_attention_of(g, 0);
     uint32_t size = shape->head_size;
-    hr_attention op = {shape, floats(s, 1, size), floats(s, 1, size), 1e-5F, .gated = t->variant % 2,
-                       .norm_values = !g->index.heads && t->variant % 3};
+    hr_attention op = {
+        shape, floats(s, 1, size),      floats(s, 1, size),
+        1e-5F, .gated = t->variant % 2, .norm_values = !g->index.heads && t->variant % 3};
     hr_indexer indexer = {.shape = &g->index};
     if (g->index.heads) {
         indexer.q_norm = floats(s, 1, g->index.head_size);
@@ -353,7 +363,8 @@ static void run_attention(side *s, const trial *t) {
     EACH_STEP (s) {
         uint32_t rows = s->pass.batch.rows;
         op.q = noise(s, rows, shape->heads * size * (1 + op.gated));
-        op.k = noise(s, rows, shape->kv_heads * size), op.v = noise(s, rows, shape->kv_heads * size);
+        op.k = noise(s, rows, shape->kv_heads * size),
+        op.v = noise(s, rows, shape->kv_heads * size);
         op.out = noise(s, rows, shape->heads * size);
         if (op.indexer) {
             indexer.q = noise(s, rows, g->index.heads * g->index.head_size);
@@ -366,8 +377,9 @@ static void run_attention(side *s, const trial *t) {
 
 static trial attention_trial(uint32_t heads, uint32_t kv_heads, uint32_t size, uint32_t window) {
     trial t = plain_trial();
-    hr_attention_shape shape = {heads, kv_heads, size, window, 3 / sqrtf((float)size), size / 4 * 2,
-                                heads % 2, .rope_gain = 1.1F};
+    hr_attention_shape shape = {
+        heads,     kv_heads,         size, window, 3 / sqrtf((float)size), size / 4 * 2,
+        heads % 2, .rope_gain = 1.1F};
     for (size_t i = 0; i < shape.rope_size / 2; i++)
         shape.rope_frequency[i] = powf(1e4F, -2 * (float)i / (float)shape.rope_size);
     t.geometry.layers = 1;
@@ -390,7 +402,8 @@ static void attention_of_any_shape(void **state) {
     }
 }
 
-/* The scalar kernel reads codes exactly, but a value near the edge of two levels may take either. */
+/* The scalar kernel reads codes exactly, but a value near the edge of two levels may take either.
+ */
 static void attention_to_codes(void **state) {
     (void)state;
     for (hr_kv_type type = HR_KV_Q8; type < HR_KV_TYPES; type++) {
@@ -414,8 +427,11 @@ static void run_delta(side *s, const trial *t) {
     const hr_delta_shape *shape = &t->geometry.delta;
     uint32_t values = shape->value_heads * shape->value_size;
     uint32_t channels = 2 * shape->key_heads * shape->key_size + values;
-    hr_delta op = {shape, floats(s, shape->conv, channels), floats(s, 1, shape->value_heads),
-                   floats(s, 1, shape->value_heads), floats(s, 1, shape->value_size),
+    hr_delta op = {shape,
+                   floats(s, shape->conv, channels),
+                   floats(s, 1, shape->value_heads),
+                   floats(s, 1, shape->value_heads),
+                   floats(s, 1, shape->value_size),
                    .epsilon = 1e-5F};
     float rates[HR_MAX_HEADS];
     for (size_t i = 0; i < shape->value_heads; i++)
@@ -451,16 +467,22 @@ static void the_delta_net(void **state) {
 
 static void run_experts(side *s, const trial *t) {
     const hr_geometry *g = hr_catalogue_geometry(catalogue);
-    const hr_weight *shared[] = {floats(s, 10, g->width), floats(s, 10, g->width), floats(s, g->width, 10)};
-    hr_experts op = {.count = g->experts, .activation = t->variant % 2 ? HR_GELU : HR_SILU,
-                     .shared = t->variant % 2 ? NULL : shared, .scale = 0.5F, .overwrite = t->variant % 2};
+    const hr_weight *shared[] = {floats(s, 10, g->width), floats(s, 10, g->width),
+                                 floats(s, g->width, 10)};
+    hr_experts op = {.count = g->experts,
+                     .activation = t->variant % 2 ? HR_GELU : HR_SILU,
+                     .shared = t->variant % 2 ? NULL : shared,
+                     .scale = 0.5F,
+                     .overwrite = t->variant % 2};
     for (int pass = 0; pass < 6; pass++) {
         begin(s, t->rows, 0, 0);
         for (op.layer = 0; op.layer < g->layers; op.layer++) {
             op.input.rows = noise(s, t->rows, g->width), op.out = noise(s, t->rows, g->width);
             op.shared_gate = noise(s, t->rows, 1);
-            op.routes = (hr_routes){noise(s, t->rows, g->experts_used), noise(s, t->rows, g->experts_used)};
-            s->backend->route(&s->pass, op.layer, noise(s, t->rows, g->experts), pass % 2, op.routes);
+            op.routes =
+                (hr_routes){noise(s, t->rows, g->experts_used), noise(s, t->rows, g->experts_used)};
+            s->backend->route(&s->pass, op.layer, noise(s, t->rows, g->experts), pass % 2,
+                              op.routes);
             s->backend->experts(&s->pass, &op);
             if (op.layer % 2) show(s, op.out), show(s, op.routes.weights);
         }
@@ -484,11 +506,11 @@ static void experts_in_each_tier(void **state) {
 
 int main(int count, char **words) {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(every_type_multiplies),  cmocka_unit_test(inputs_wider_than_a_chunk),
-        cmocka_unit_test(rows_and_streams),       cmocka_unit_test(ngrams_and_hidden_rows),
-        cmocka_unit_test(the_likeliest_token),    cmocka_unit_test(attention_of_any_shape),
-        cmocka_unit_test(attention_to_codes),     cmocka_unit_test(sparse_attention),
-        cmocka_unit_test(the_delta_net),          cmocka_unit_test(experts_in_each_tier),
+        cmocka_unit_test(every_type_multiplies), cmocka_unit_test(inputs_wider_than_a_chunk),
+        cmocka_unit_test(rows_and_streams),      cmocka_unit_test(ngrams_and_hidden_rows),
+        cmocka_unit_test(the_likeliest_token),   cmocka_unit_test(attention_of_any_shape),
+        cmocka_unit_test(attention_to_codes),    cmocka_unit_test(sparse_attention),
+        cmocka_unit_test(the_delta_net),         cmocka_unit_test(experts_in_each_tier),
     };
     if (count > 1) cmocka_set_test_filter(words[1]);
     source = hr_source_open(FIXTURES "/models/qwen3_5_moe/model.gguf", &err);

@@ -124,7 +124,8 @@ static hr_matrix random_matrix(fence *f, hr_layout layout, int fill, uint64_t *s
 
 /* With a `level` other than 0, every value is that, which quantises to an extreme. */
 static inline void random_inputs(fence *f, const hr_kernels *kernels, const hr_layout *layout,
-                          size_t count, float level, const uint8_t **inputs, uint64_t *seed) {
+                                 size_t count, float level, const uint8_t **inputs,
+                                 uint64_t *seed) {
     hr_form form = hr_input_form(layout->type);
     size_t bytes = hr_form_bytes(form, layout->cols);
     uint8_t *rows = fenced(f, count * bytes);
