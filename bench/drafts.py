@@ -19,7 +19,7 @@ PROSE = "Explain how a water mill works, and how it changed village life."
 def tasks(args: argparse.Namespace) -> dict[str, list[str]]:
     if args.prompt:
         return {"prompt": ["--raw", "--ignore-eos", "-p", args.prompt]}
-    code = (HERE / "programs.py").read_text()
+    code = (HERE / "drafts_code.txt").read_text()  # fixed, so that counts stay comparable
     return {"code edit": ["-p", EDIT.format(code)], "prose": ["-p", PROSE]}
 
 
