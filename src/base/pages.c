@@ -33,3 +33,31 @@ void hr_pages_trim(void *pages, size_t bytes, size_t keep) {
     keep = hr_round_up(keep, HR_HUGE_PAGE);
     if (keep < bytes) madvise((char *)pages + keep, bytes - keep, MADV_DONTNEED);
 }
+
+typedef struct hr_leftover {
+    struct hr_leftover *next;
+    size_t bytes;
+} hr_leftover;
+
+void hr_leftovers_add(hr_leftovers *leftovers, void *pages, size_t bytes) {
+    *(hr_leftover *)pages = (hr_leftover){leftovers->first, whole_pages(bytes)};
+    leftovers->first = pages;
+}
+
+void hr_leftovers_drop(hr_leftovers *leftovers) {
+    for (hr_leftover *first; (first = leftovers->first);) {
+        leftovers->first = first->next;
+        munmap(first, first->bytes);
+    }
+}
+
+void *hr_leftovers_map(hr_leftovers *leftovers, size_t bytes, hr_error *err) {
+    size_t size = whole_pages(bytes);
+    for (hr_leftover **link = &leftovers->first, *each; (each = *link); link = &each->next) {
+        if (each->bytes != size) continue;
+        *link = each->next;
+        return memset(each, 0, size);
+    }
+    hr_leftovers_drop(leftovers);
+    return hr_pages_map(bytes, err);
+}

@@ -16,7 +16,7 @@ static hr_rack *rack_for(hr_cache *cache, const hr_slot_shape *shape) {
     for (hr_rack *s = cache->racks; s < cache->racks + cache->rack_count; s++)
         if (memcmp(&s->shape, shape, sizeof *shape) == 0) return s;
     hr_rack *s = &cache->racks[cache->rack_count++];
-    *s = (hr_rack){.shape = *shape, .least = cache->routes};
+    *s = (hr_rack){.shape = *shape, .leftovers = &cache->leftovers, .least = cache->routes};
     cache->sizes.least += hr_rack_bytes(s, s->least);
     cache->sizes.full += hr_rack_bytes(s, 0);
     return s;
@@ -114,6 +114,10 @@ static size_t slots_within(const hr_cache *cache, const hr_rack *s, size_t bytes
 static void keep_within(hr_cache *cache, const hr_rack *s, size_t slots) {
     hr_policy_set_slots(cache->policy, (uint32_t)(s - cache->racks), slots);
     hr_pager_evict(cache, s);
+}
+
+hr_leftovers *hr_cache_leftovers(hr_cache *cache) {
+    return &cache->leftovers;
 }
 
 bool hr_cache_reserve(hr_cache *cache, size_t bytes, hr_error *err) {

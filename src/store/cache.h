@@ -70,6 +70,9 @@ bool hr_cache_reserve(hr_cache *cache, size_t bytes, hr_error *err);
 /* `bytes` is at least sizes.least. Shrinking drops the coldest experts and frees their memory. */
 void hr_cache_resize(hr_cache *cache, size_t bytes);
 
+/* Mappings that lie in room which the cache has yet to fill. It drops them before it grows. */
+struct hr_leftovers *hr_cache_leftovers(hr_cache *cache);
+
 /* Reads as many of the `ranked` experts (layer * experts + id, hottest first) as fit, without
  * counting misses; into a cache of sizes.full it reads all. Corrects the meter's total. */
 bool hr_cache_fill(hr_cache *cache, const uint32_t *ranked, size_t count, hr_meter *meter,

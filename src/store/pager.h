@@ -40,6 +40,7 @@ struct hr_cache {
     hr_cache_counts counts;
     hr_load loads[HR_MAX_LOADS];
     size_t loading;
+    hr_leftovers leftovers;
 
     /* The open request, or else the last. */
     uint32_t layer, rows;

@@ -4,8 +4,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/pages.h"
-
 /* ---- Shapes -------------------------------------------------------------------------------- */
 
 static size_t range_bytes(const hr_slot_shape *shape, size_t range) {
@@ -102,8 +100,12 @@ void hr_rack_free(hr_rack *rack) {
     while (rack->used)
         turn_out(&rack->slots[--rack->used]);
     hr_pages_unmap(rack->memory, mapped_bytes(rack));
+    hr_leftovers_drop(rack->leftovers);
     free(rack->slots);
-    *rack = (hr_rack){.shape = rack->shape, .experts = rack->experts, .least = rack->least};
+    *rack = (hr_rack){.shape = rack->shape,
+                      .leftovers = rack->leftovers,
+                      .experts = rack->experts,
+                      .least = rack->least};
 }
 
 bool hr_rack_reserve(hr_rack *rack, size_t slots, hr_error *err) {
@@ -140,7 +142,10 @@ static void move_in(hr_rack *rack, hr_slot *slot, hr_entry *entry) {
 
 bool hr_rack_take(hr_rack *rack, hr_entry *entry) {
     hr_slot *slot = TAILQ_FIRST(&rack->spares);
-    if ((!slot || slot->holder) && rack->used < rack->limit) slot = &rack->slots[rack->used++];
+    if ((!slot || slot->holder) && rack->used < rack->limit) {
+        hr_leftovers_drop(rack->leftovers);
+        slot = &rack->slots[rack->used++];
+    }
     if (slot) move_in(rack, slot, entry);
     return slot;
 }

@@ -9,6 +9,7 @@
 
 #include <sys/queue.h>
 
+#include "base/pages.h"
 #include "store/cache.h"
 
 enum { HR_RANGES = HR_EXPERT_PARTS * HR_PLANES };
@@ -42,6 +43,7 @@ typedef struct hr_slot_shape {
 
 typedef struct hr_rack {
     hr_slot_shape shape;
+    hr_leftovers *leftovers;      /* the cache's */
     size_t experts, least;        /* the most and the fewest slots that make sense */
     size_t used, limit, reserved; /* used <= limit <= reserved */
     uint8_t *memory;

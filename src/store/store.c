@@ -84,20 +84,26 @@ static bool make_room(hr_store *store, size_t bytes, hr_error *err) {
 void *hr_store_borrow(hr_store *store, size_t bytes, hr_error *err) {
     bytes = hr_loan_bytes(bytes);
     if (!make_room(store, bytes, err)) return NULL;
-    void *memory = hr_pages_map(bytes, err);
+    void *memory = hr_leftovers_map(hr_cache_leftovers(store->cache), bytes, err);
     if (memory) set_lent(store, store->lent + bytes);
     return memory;
 }
 
+/* Room that the cache waits for stays empty until the next miss, and a server's next session would
+ * sooner have it. So it stays resident, and the process keeps its size between requests. */
 void hr_store_repay(hr_store *store, void *memory, size_t bytes) {
     if (!memory) return;
-    hr_pages_unmap(memory, bytes);
+    if (store->pool - store->lent < hr_cache_get_sizes(store->cache).full)
+        hr_leftovers_add(hr_cache_leftovers(store->cache), memory, bytes);
+    else
+        hr_pages_unmap(memory, bytes);
     set_lent(store, store->lent - hr_loan_bytes(bytes));
 }
 
 bool hr_store_borrow_weights(hr_store *store, hr_weights *weights, hr_error *err) {
     size_t bytes = hr_loan_bytes(weights->bytes);
     if (!make_room(store, bytes, err)) return false;
+    hr_leftovers_drop(hr_cache_leftovers(store->cache));
     set_lent(store, store->lent + bytes);
     if (hr_weights_load(weights, store->reader, &(hr_meter){0}, err)) return true;
     set_lent(store, store->lent - bytes);

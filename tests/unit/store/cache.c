@@ -3,6 +3,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 
 #include "faulty_pread.h"
 #include "store/store.h"
@@ -185,8 +186,47 @@ static void demanded_reads_go_first_and_a_failed_guess_is_no_error(void **state)
     close_rig(&r);
 }
 
+enum { LOAN = 5000 };
+
+static bool is_resident(void *page) {
+    unsigned char status = 0;
+    return !mincore(page, 1, &status) && (status & 1);
+}
+
+static uint8_t *use_and_repay(hr_store *store) {
+    uint8_t *loan = hr_store_borrow(store, LOAN, NULL);
+    assert_non_null(loan);
+    assert_memory_equal(loan, (uint8_t[LOAN]){0}, LOAN);
+    hr_store_repay(store, memset(loan, 1, LOAN), LOAN);
+    return loan;
+}
+
+static void repaid_memory_stays_until_its_room_is_needed(void **state) {
+    rig r = open_rig(*state);
+    uint8_t *loan = use_and_repay(&r.store);
+    assert_true(is_resident(loan));
+    assert_ptr_equal(use_and_repay(&r.store), loan);
+    request(r.store.cache, 0, (uint32_t[]){1}, 1);
+    assert_false(is_resident(loan));
+    assert_true(hr_cache_finish(r.store.cache, NULL));
+
+    loan = use_and_repay(&r.store);
+    size_t more = hr_loan_bytes(LOAN) + 1;
+    void *larger = hr_store_borrow(&r.store, more, NULL);
+    assert_non_null(larger);
+    assert_false(is_resident(loan));
+    hr_store_repay(&r.store, larger, more);
+
+    assert_true(hr_store_set_pool(&r.store, r.store.pool + HR_MIB, NULL));
+    assert_false(is_resident(larger));
+    assert_false(is_resident(use_and_repay(&r.store))); /* no expert wants that room */
+    close_rig(&r);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
+        cmocka_unit_test_prestate(repaid_memory_stays_until_its_room_is_needed,
+                                  FIXTURES "/models/qwen3_5_moe/model.gguf"),
         cmocka_unit_test_prestate(a_cache_smaller_than_a_pass_still_hits,
                                   FIXTURES "/models/qwen3_5_moe/model.gguf"),
         cmocka_unit_test_prestate(guesses_neither_change_nor_push_out_what_is_kept,
