@@ -449,7 +449,8 @@ def test_ctrl_c_clears_the_bar_and_keeps_the_part(hub, command):
     hub.faults["large"] = [trickle]
     hub.env["TERM"] = "xterm"
     screen, terminal = os.openpty()
-    process = hub.start_pull(command, stderr=terminal)
+    # A suite that a script starts in the background inherits an ignored SIGINT.
+    process = hub.start_pull(["env", "--default-signal=INT", *command], stderr=terminal)
     shown = b""
     while b"left" not in shown:
         shown += os.read(screen, 4096)

@@ -197,7 +197,8 @@ def test_a_write_that_fails_leaves_the_old_file(command, out):
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
 def test_a_signal_leaves_no_model(command, out, text, ending):
     words = ["shrink", MOE / "hf", "--to", "200K", "-f", text, "-o", out]
-    with subprocess.Popen([*command, *words], stderr=subprocess.PIPE, text=True) as process:
+    start = ["env", "--default-signal=INT", *command]  # a background job inherits an ignored one
+    with subprocess.Popen([*start, *words], stderr=subprocess.PIPE, text=True) as process:
         assert any("has a KL" in line for line in process.stderr)  # one file is written by now
         process.send_signal(ending)
     assert process.returncode == -ending and not out.exists()
