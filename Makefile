@@ -99,7 +99,8 @@ soak: build .venv/ready
 coverage:
 	@$(APT) gcovr
 	$(MAKE) test PRESET=coverage
-	gcovr build-coverage --filter src/ --delete --sort-uncovered --print-summary
+	gcovr build-coverage --filter src/ --delete --sort-uncovered --print-summary \
+	    --gcov-ignore-parse-errors # threads race for the counters, and some end up negative
 
 lint: configure .venv/ready
 	@$(APT) clang-format clang-tidy

@@ -46,7 +46,9 @@ def tarball(packages):
 
 
 @pytest.fixture(scope="module")
-def library(deb):
+def library(deb, compiler):
+    if "--coverage" in compiler:
+        pytest.skip("gcov links symbols and messages of its own into the library")
     return next(deb.rglob("libheadrace.so"))
 
 
