@@ -24,12 +24,12 @@ def add_headrace_options(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def run(*words: object) -> subprocess.CompletedProcess[str]:
+def run(*words: object, stdin: str = "") -> subprocess.CompletedProcess[str]:
     """Ends the benchmark if the program fails, with the last of what it said."""
     command = [str(word) for word in words]
     try:
         done = subprocess.run(
-            command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
+            command, input=stdin, capture_output=True, text=True, errors="replace"
         )
     except OSError as error:
         sys.exit(f"cannot run {command[0]}: {error.strerror}")
