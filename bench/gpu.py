@@ -57,10 +57,9 @@ class Race:
         self.reports[command] = report
         return report
 
-    def our_bench(self, gen: int) -> Rates:
-        work = "--prompt", self.args.prompt, "--gen", gen, "--reps", self.args.reps
-        report = self.ours("bench", *work)
-        return {stage: report[f"{stage}_tok_s"] for stage in ("prefill", "decode")[: 1 + (gen > 0)]}
+    def our_prefill(self) -> Rates:
+        work = "--prompt", self.args.prompt, "--gen", 0, "--reps", self.args.reps
+        return {"prefill": self.ours("bench", *work)["prefill_tok_s"]}
 
     def our_decode(self, *options: object) -> Rates:
         report = self.ours("run", "--raw", "-p", "a", "-n", self.args.gen, "--temp", 0, *options)
@@ -73,16 +72,17 @@ class Race:
         done, self.peaks[program] = with_peak(lambda: run(args.llama / program, *common, *words))
         return done
 
-    def their_bench(self, gen: int, *options: object) -> Rates:
-        args = self.args
-        work = "-p", args.prompt, "-n", gen, "-b", args.prompt, "-ub", args.prompt, "-r", args.reps
-        return {
-            "decode" if test["n_gen"] else "prefill": statistics.median(test["samples_ts"])
-            for test in json.loads(self.peer("llama-bench", *work, "-o", "json", *options).stdout)
-        }
+    def their_bench(self, *options: object) -> Rates:
+        """The best of its tests, for each stage."""
+        args, rates = self.args, {}
+        work = "-p", args.prompt, "-n", 0, "-b", args.prompt, "-r", args.reps, "-o", "json"
+        tests = json.loads(self.peer("llama-bench", *work, *options).stdout)
+        for test in sorted(tests, key=lambda test: statistics.median(test["samples_ts"])):
+            rates["decode" if test["n_gen"] else "prefill"] = statistics.median(test["samples_ts"])
+        return rates
 
     def their_prefill(self, layers: int) -> Rates:
-        return self.their_bench(0, "-ncmoe", layers, "-mmp", 0)
+        return self.their_bench("-ub", self.args.prompt, "-ncmoe", layers, "-mmp", 0)
 
     def their_decode(self, layers: int) -> Rates:
         work = "-p", "a", "-n", self.args.gen, "--temp", 0, "-c", self.args.gen + 256, "-ub", 64
@@ -100,7 +100,8 @@ class Race:
         layer = plan["expert_bytes"] / plan["layers"]
         trial = plan["layers"] - int(plan["vram_cache_bytes"] / layer)
         measure(trial)
-        return int(trial + math.ceil((self.peaks[program] - plan["vram_budget_bytes"]) / layer))
+        excess = self.peaks[program] - plan["vram_budget_bytes"]
+        return int(min(trial + math.ceil(excess / layer), plan["layers"]))
 
     def finish(self, engines: Engines) -> Rates:
         medians = interleave(engines, self.args.runs)
@@ -112,7 +113,7 @@ class Race:
         for name, peak in self.peaks.items():
             print(f"Peak VRAM of {name}: {peak >> 20} MiB")
         for stage, command in ("prefill", "bench"), ("decode", "run"):
-            self.print_hits(stage, self.reports.get(command, self.reports["bench"]))
+            self.print_hits(stage, self.reports[command])
         if len(self.texts) > 1:
             print("The runs decoded different texts")
         print_limit(
@@ -132,15 +133,16 @@ class Race:
 
 def whole(args: argparse.Namespace) -> None:
     race = Race(args)
-    engines: Engines = {OURS: lambda: race.our_bench(0) | race.our_decode("--ignore-eos")}
+    engines: Engines = {OURS: lambda: race.our_prefill() | race.our_decode("--ignore-eos")}
     if args.llama:
-        engines[PEER] = partial(race.their_bench, args.gen)
+        batches = f"{args.prompt // 2},{args.prompt}"
+        engines[PEER] = partial(race.their_bench, "-n", args.gen, "-ub", batches)
     race.finish(engines)
 
 
 def split(args: argparse.Namespace) -> None:
     race = Race(args, "--vram", args.vram)
-    engines: Engines = {OURS: lambda: race.our_bench(0) | race.our_decode()}
+    engines: Engines = {OURS: lambda: race.our_prefill() | race.our_decode()}
     if args.llama:
         prefill, decode = args.n_cpu_moe or (
             race.fewest_layers("llama-bench", race.their_prefill),
@@ -160,7 +162,7 @@ def disk(args: argparse.Namespace) -> None:
 
         def ours() -> Rates:
             trace.unlink(missing_ok=True)
-            return race.our_bench(0) | race.our_decode("--trace", trace)
+            return race.our_prefill() | race.our_decode("--trace", trace)
 
         rates = race.finish({OURS: ours})
         percent = round(100 * held / plan["expert_bytes"])

@@ -91,15 +91,17 @@ def test_a_large_card_holds_every_expert(subject):
 
 @pytest.mark.parametrize("misses", ["auto", "cpu", "copy"])
 def test_experts_in_ram(subject, misses):
-    report = subject.check(*subject.small_card, "--misses", misses)
-    assert 0 < report["decode_vram_hits"] < report["decode_expert_hits"]
-    assert report["expert_misses"] == 0
+    for stage, prompt in ("prefill", PROMPT), ("decode", 1):
+        report = subject.check(*subject.small_card, "--misses", misses, "--prefill", prompt)
+        assert 0 < report[f"{stage}_vram_hits"] < report[f"{stage}_expert_hits"]
+        assert report["expert_misses"] == 0
 
 
 def test_experts_on_disk(subject):
     memory = subject.least("--mem", *subject.small_card) + subject.plan["expert_bytes"] // 8
-    report = subject.check(*subject.small_card, "--mem", memory)
+    report = subject.check(*subject.small_card, "--mem", memory, "--prefill", 1)
     assert report["decode_expert_misses"] > 0 and report["decode_vram_hits"] > 0
+    assert subject.check(*subject.small_card, "--mem", memory)["prefill_expert_misses"] > 0
 
 
 def test_dense_weights_that_do_not_fit_stay_in_ram(subject):
@@ -124,7 +126,7 @@ def test_each_type_of_keys(qwen, kv):
 
 def test_a_routing_bias_saves_misses(qwen):
     def missed(*options):
-        _, report = qwen.evaluate("--device", "cuda", *qwen.small_card, *options)
+        _, report = qwen.evaluate("--device", "cuda", *qwen.small_card, "--prefill", 1, *options)
         return report["decode_expert_hits"] - report["decode_vram_hits"]
 
     assert missed("--route-bias", 50, "--route-top", 1) < missed() / 2
@@ -194,6 +196,12 @@ def test_without_a_card(headrace, emulated):
     if emulated:
         pytest.skip("the emulated card is always there")
     refuse_or_fall_back(headrace, "", {"CUDA_VISIBLE_DEVICES": "-1"})
+
+
+def test_little_memory_starts_no_driver(headrace):
+    words = "--prompt", 2, "--gen", 1, "--vram", "1G", "--mem", "200M", "--json"
+    done = headrace("bench", MODELS / "llama" / "hf", *words)
+    assert json.loads(done.stdout)["device"] == "cpu" and "needs --mem 768M" in done.stderr
 
 
 @pytest.fixture

@@ -125,6 +125,10 @@ void hr_pool_run(hr_pool *pool, uint32_t count, hr_task_fn *task, const void *jo
         finished = counter_await(&pool->finished, finished);
 }
 
+void hr_pool_rouse(hr_pool *pool) {
+    counter_add(&pool->jobs, 1);
+}
+
 bool hr_thread_start(pthread_t *thread, void *(*main)(void *), void *argument, hr_error *err) {
     pthread_attr_t attributes;
     pthread_attr_init(&attributes);

@@ -23,6 +23,9 @@ void hr_pool_destroy(hr_pool *pool);
 /* Runs task(job, 0) to task(job, count - 1), in any order, and returns when all are done. */
 void hr_pool_run(hr_pool *pool, uint32_t count, hr_task_fn *task, const void *job);
 
+/* A job is near: threads that are about to sleep spin on, and those that sleep wake. */
+void hr_pool_rouse(hr_pool *pool);
+
 /* For each turn of a loop that spins. */
 static inline void hr_relax(void) {
 #if defined(__x86_64__)

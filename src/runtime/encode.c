@@ -114,6 +114,8 @@ static void load_stage(hr_pass *pass, uint32_t stage) {
     const run *r = pass->user;
     hr_weights *weights = &r->tower->stages[stage];
     if (!report(r, stage, &pass->error) || weights->arena) return;
+    pass->backend->finish(pass);
+    if (!hr_pass_live(pass)) return;
     hr_pass_enter(pass, HR_PHASE_DISK);
     hr_store *store = &r->model->store;
     /* The card's loan comes first: a stage that is in RAM could be dropped to make room for it. */
@@ -121,8 +123,7 @@ static void load_stage(hr_pass *pass, uint32_t stage) {
     if (store->card && !(lifted = pass->backend->acquire(
                              pass->backend, hr_weights_lifted_bytes(weights), &pass->error)))
         return;
-    pass->backend->finish(pass);
-    if (!hr_pass_live(pass) || !hr_store_borrow_weights(store, weights, &pass->error) ||
+    if (!hr_store_borrow_weights(store, weights, &pass->error) ||
         (lifted && !hr_weights_lift(weights, store->card, lifted, store->reader, &(hr_meter){0},
                                     &pass->error)))
         unload_stage(r->model, weights, lifted);

@@ -18,6 +18,9 @@
 /* Starting a card takes longer than the CPU needs for a long reply of so small a model. */
 #define TINY_MODEL (64 * HR_MIB)
 
+/* Of RAM. A driver that has been started keeps its part, even if the card then proves too full. */
+#define LEAST_FOR_A_CARD (768 * HR_MIB)
+
 typedef enum device { ANY_DEVICE, CPU, CUDA } device;
 
 enum { MAX_CONTEXT = 1 << 24, MAX_BATCH = 1 << 15, MAX_SESSIONS = 1024 };
@@ -160,6 +163,13 @@ static bool is_tiny(const hr_model *model) {
            TINY_MODEL;
 }
 
+static bool would_help(hr_model *model, const hr_model_options *o) {
+    return (o->vram || !is_tiny(model)) &&
+           (!o->memory || o->memory >= LEAST_FOR_A_CARD ||
+            hr_fail(&model->card_absence, HR_ERROR_MEMORY,
+                    "a graphics card's driver needs --mem %s", hr_size(LEAST_FOR_A_CARD).text));
+}
+
 static bool open_backend(hr_model *model, const hr_model_options *o, device chosen, hr_error *err) {
     static const char *const ways[] = {"auto", "cpu", "copy", NULL};
     const hr_drafter *drafter = model->network.drafter;
@@ -173,7 +183,7 @@ static bool open_backend(hr_model *model, const hr_model_options *o, device chos
                                   .draft_layer = drafter && drafter->follow,
                                   .misses = (hr_misses)misses,
                                   .graphs = !o->no_graphs};
-    if (chosen == CUDA || (chosen == ANY_DEVICE && (o->vram || !is_tiny(model))))
+    if (chosen == CUDA || (chosen == ANY_DEVICE && would_help(model, o)))
         model->backend = hr_cuda_backend(model->geometry, &model->store, &options,
                                          chosen == CUDA ? err : &model->card_absence);
     if (!model->backend && chosen != CUDA)

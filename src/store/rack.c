@@ -98,6 +98,7 @@ void hr_rack_lock(hr_rack *rack, hr_card *card) {
     size_t wanted = HR_MIN(hr_round_up(rack->used + stretch, stretch), rack->limit);
     if (rack->locked >= wanted) return;
     rack->card = card;
+    hr_leftovers_drop(rack->leftovers);
     unlock_past(rack, rack->locked / stretch * stretch);
     for (size_t slots; (slots = HR_MIN(wanted - rack->locked, stretch)); rack->locked += slots)
         if (!card->lock(card, memory_of(rack, rack->slots + rack->locked),

@@ -83,14 +83,15 @@ void hr_store_shed(hr_store *store, size_t more) {
         ;
 }
 
-static bool reclaim_any(hr_store *store) {
-    return (store->reclaim && store->reclaim(store->reclaim_user)) ||
+/* What `reclaim` repays are states, which lie on the card if there is one. */
+static bool reclaim_any(hr_store *store, bool states) {
+    return (states && store->reclaim && store->reclaim(store->reclaim_user)) ||
            (store->shed && store->shed(store->shed_user, true));
 }
 
 static bool make_room(hr_store *store, size_t bytes, hr_error *err) {
     hr_store_shed(store, bytes);
-    while (bytes > hr_store_lendable(store) && !store->modest && reclaim_any(store))
+    while (bytes > hr_store_lendable(store) && !store->modest && reclaim_any(store, !store->card))
         ;
     return bytes <= hr_store_lendable(store) ||
            hr_fail(err, HR_ERROR_MEMORY,
@@ -119,7 +120,8 @@ void hr_store_repay(hr_store *store, void *memory, size_t bytes) {
 
 uint8_t *hr_store_borrow_vram(hr_store *store, size_t bytes, hr_error *err) {
     uint8_t *memory;
-    while (!(memory = hr_vram_lend(store->vram, bytes)) && !store->modest && reclaim_any(store))
+    while (!(memory = hr_vram_lend(store->vram, bytes)) && !store->modest &&
+           reclaim_any(store, true))
         ;
     if (!memory)
         hr_set_error(err, HR_ERROR_MEMORY,

@@ -226,6 +226,13 @@ bool hr_vram_holds_all(const hr_vram *vram) {
     return vram->held == expert_count(vram);
 }
 
+bool hr_vram_could_hold_all(const hr_vram *vram) {
+    size_t slots = 0;
+    for (size_t i = 0; i < vram->bank_count; i++)
+        slots += vram->banks[i].slots - least_slots(vram);
+    return slots == expert_count(vram);
+}
+
 size_t hr_vram_edits(hr_vram *vram, hr_edit *edits) {
     size_t count = vram->edit_count;
     /* An expert may come and go between two handovers, and edits are applied in no order. */
@@ -381,12 +388,27 @@ static void move_out(hr_vram *v, slot *s) {
     set_spot(v, (size_t)to->holder, to->spot);
 }
 
+static size_t top_of_gap(const hr_vram *v, size_t above) {
+    return above ? v->loans[above - 1].start : v->bytes;
+}
+
+/* The tightest gap between loans, so that pages do not split the place of a larger state; else the
+ * room below them all. A gap goes by the number of loans above it. */
+static size_t best_gap(const hr_vram *v, size_t bytes) {
+    size_t best = v->loan_count, least = SIZE_MAX;
+    for (size_t at = 0; at < v->loan_count; at++) {
+        size_t gap = top_of_gap(v, at) - v->loans[at].end;
+        if (gap < bytes || gap >= least) continue;
+        least = gap;
+        best = at;
+    }
+    return best;
+}
+
 uint8_t *hr_vram_lend(hr_vram *vram, size_t bytes) {
     hr_vram *v = vram;
     bytes = hr_round_up(HR_MAX(bytes, 1), HR_CARD_UNIT);
-    size_t at = 0, top = v->bytes;
-    for (; at < v->loan_count && top - v->loans[at].end < bytes; at++)
-        top = v->loans[at].start;
+    size_t at = best_gap(v, bytes), top = top_of_gap(v, at);
     if (top - v->sizes.least < bytes ||
         !hr_grow(&v->loans, &v->loan_capacity, v->loan_count + 1, sizeof *v->loans, NULL))
         return NULL;

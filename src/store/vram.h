@@ -59,6 +59,7 @@ void hr_vram_repay(hr_vram *vram, const uint8_t *memory);
 uint8_t *hr_vram_address(const hr_vram *vram, hr_spot spot);
 const hr_spot *hr_vram_table(const hr_vram *vram); /* by index */
 bool hr_vram_holds_all(const hr_vram *vram);
+bool hr_vram_could_hold_all(const hr_vram *vram); /* beside the present loans */
 
 /* Hands over the edits since the last call. If there are more than HR_MOST_EDITS, or if `edits` is
  * NULL, only counts them: the caller sends the whole table. */

@@ -185,7 +185,10 @@ void hr_courier_answer(void *courier) {
     a.pairs = a.op->out.rows * a.op->routes.ids.width;
     a.lacking_count = a.pulled_count = a.reads_disk = 0;
     hr_phase phase = hr_pass_enter(c->pass, HR_PHASE_CARD);
+    /* Waking takes longer than an expert, so threads that slept would never seem worth asking. */
+    if (c->misses != HR_MISSES_COPY) hr_pool_rouse(((hr_cpu *)c->cuda->cpu)->pool);
     bool posted = await_post(&a);
+    if (!posted) atomic_store((_Atomic uint32_t *)&c->orders->abandoned, true);
     hr_courier_close_request(c, c->pass);
     hr_vram_turn(a.vram, false);
     if (posted && a.post->misses) send_orders(&a);

@@ -125,10 +125,9 @@ void hr_courier_promote(hr_courier *courier, uint32_t layer, const uint32_t *ids
 static void grant_wish(hr_courier *c, size_t index) {
     hr_vram *vram = vram_of(c);
     uint32_t layer = (uint32_t)(index / c->geometry.experts);
+    if (hr_vram_table(vram)[index]) return;
     double price = hr_vram_price(vram, layer), start = hr_now();
-    if (hr_vram_table(vram)[index] ||
-        (price >= 0 && (c->credit <= 0 || hr_vram_worth(vram, index) < 2 * price)))
-        return;
+    if (price >= 0 && (c->credit <= 0 || hr_vram_worth(vram, index) < 2 * price)) return;
     hr_vram_clear(vram, layer, 1);
     hr_vram_turn(vram, true);
     hr_expert expert;
@@ -210,6 +209,10 @@ void hr_courier_finish(hr_courier *courier) {
     hr_courier *c = courier;
     if (c->sweeping) c->cuda->card.settle(&c->cuda->card, NULL);
     hr_courier_land(c, true);
+    /* Experts that made way for a loan come back even if nobody asks, or every layer would post. */
+    if (!hr_vram_holds_all(vram_of(c)) && hr_vram_could_hold_all(vram_of(c)))
+        for (size_t index = 0; index < expert_count(c); index++)
+            grant_wish(c, index);
     if (!c->wish_count) return;
     c->credit = fmin(c->credit, 0) + WISH_SHARE * (hr_now() - c->began);
     /* The first layers' wishes would always come first. */

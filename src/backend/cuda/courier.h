@@ -43,6 +43,7 @@ typedef struct hr_orders {
     hr_pull pulls[HR_MOST_PULLS];
     hr_edit edits[HR_MOST_EDITS];
     uint32_t sums_ticket;
+    uint32_t abandoned; /* no letter will come any more */
 } hr_orders;
 
 /* Pairs of one expert, as a stretch of the pairs sorted by expert. */

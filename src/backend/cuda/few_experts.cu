@@ -1,5 +1,5 @@
 /* A layer's experts for a few rows: gate, up and activation in one launch, down and the weighted
- * sum in another. Unless the card holds every expert, the courier's kernels go around those. */
+ * sum in another. Unless the card holds every expert, the mail's kernels go around those. */
 #include "backend/cuda/products.cuh"
 #include "backend/cuda/route.cuh"
 #include "backend/cuda/vectors.cuh"
@@ -26,7 +26,7 @@ struct experts_job {
 
     hr_buffer hidden; /* [rows][members] */
     uint32_t up_rows, up_warp_rows, up_stage_bytes;
-    uint32_t down_share[2]; /* bytes of down for each row of up */
+    uint32_t down_share[2]; /* bytes of down to prefetch with each row of up */
     uint32_t down_rows, down_warp_rows, down_shift,
         down_stage_bytes; /* a member has 1 << shift warps */
 
@@ -88,16 +88,16 @@ __global__ void __launch_bounds__(WIDE_THREADS, 1)
     __syncthreads();
     if (!spot && !is_shared) return;
     const uint8_t *slot = job.slot_at(spot);
-    prefetch_rows(in_slot(parts[HR_UP].m, slot), row, rows);
-    prefetch_rows(in_slot(parts[HR_GATE].m, slot), row, rows);
-    /* The next kernel learns too late which weights it needs. */
-    uint32_t share = job.down_share[is_shared];
-    prefetch(in_slot(parts[HR_DOWN].m, slot).plane[HR_CODES] + row * share, rows * share, lane(),
-             WARP);
+    prefetch_rows(in_slot(parts[HR_GATE].m, slot), row, min(rows, 2 * parts[HR_GATE].step()));
+    prefetch_rows(in_slot(parts[HR_UP].m, slot), row, min(rows, 2 * parts[HR_UP].step()));
 
     ROLLED
     for (uint32_t part = HR_GATE; part <= HR_UP; part++) {
         const cut c = in_slot(parts[part], slot);
+        /* The next kernel learns too late which weights it needs. */
+        uint32_t share = part == HR_UP ? job.down_share[is_shared] : 0;
+        prefetch(in_slot(parts[HR_DOWN].m, slot).plane[HR_CODES] + row * share, rows * share,
+                 lane(), WARP);
         bool staged = part == HR_GATE ||
                       (c.chunk >= c.m.cols && c.staged_bytes == parts[HR_GATE].staged_bytes &&
                        is_float(c.m) == is_float(parts[HR_GATE].m));
@@ -142,6 +142,9 @@ __global__ void __launch_bounds__(WIDE_THREADS, 1)
         const cut &part = job.parts[is_shared][HR_DOWN];
         hr_spot spot = is_shared ? 0 : job.spots[input * job.mix.routes.ids.width + member];
         float weight = job.mix.weight(input, member), *results = totals[member] + own;
+        if (!job.down_share[is_shared] && (spot || is_shared))
+            prefetch_rows(in_slot(part.m, job.slot_at(spot)), first_row + own,
+                          min(rows, 2 * part.step()));
         product_input hidden = {job.hidden, nullptr, nullptr, 0, HR_SILU};
         for (uint32_t origin = 0; origin < part.m.cols; origin += part.chunk) {
             stage<1>(hidden, input * members + member, origin, part, memory, lane(), WARP);
@@ -163,145 +166,6 @@ __global__ void __launch_bounds__(WIDE_THREADS, 1)
     out[threadIdx.x] = sum;
 }
 
-/* ---- The card's side of the mail ----------------------------------------------------------- */
-
-struct mail_job {
-    mixture mix;
-    hr_cuda_routing routing;
-    hr_buffer input;
-    const uint32_t *serial;
-    uint32_t layer, experts;
-    hr_spot *table, *spots;
-    uint32_t *misses;
-    uint8_t *pool;
-    uint32_t plane_at[HR_EXPERT_PLANES], plane_bytes[HR_EXPERT_PLANES];
-
-    /* In RAM. */
-    hr_post *post;
-    const hr_orders *orders;
-    float *rows;
-    const float *sums;
-
-    /* The warps that route. */
-    __host__ __device__ uint32_t routers() const {
-        return HR_MIN(BLOCK / WARP, (40 << 10) / route_scratch::bytes(routing));
-    }
-    __device__ uint32_t pairs() const {
-        return mix.out.rows * mix.routes.ids.width;
-    }
-};
-
-/* What the host wrote is in no cache. */
-template <typename T> __device__ inline T fresh(const T &value) {
-    return *(const volatile T *)&value;
-}
-
-/* By one thread. A host that has gone must not hang the card. */
-template <typename T> __device__ inline T await_letter(const T &heading, uint32_t ticket) {
-    constexpr uint64_t PATIENCE = 600'000'000'000;
-    T value;
-    for (uint64_t start = nanoseconds(); (uint32_t)(value = fresh(heading)) != ticket;)
-        if (nanoseconds() - start > PATIENCE) __trap();
-    __threadfence();
-    return value;
-}
-
-/* By a block. A store between two loads would make the second wait. */
-__device__ inline void copy_floats(float *to, const float *from, uint32_t count) {
-    constexpr uint32_t AT_ONCE = 8;
-    for (uint32_t at = threadIdx.x; at < count; at += AT_ONCE * BLOCK) {
-        float x[AT_ONCE];
-        UNROLL
-        for (uint32_t i = 0; i < AT_ONCE; i++)
-            x[i] = from[min(at + i * BLOCK, count - 1)];
-        UNROLL
-        for (uint32_t i = 0; i < AT_ONCE; i++)
-            if (at + i * BLOCK < count) to[at + i * BLOCK] = x[i];
-    }
-}
-
-__global__ void __launch_bounds__(BLOCK) post_routes(const mail_job __grid_constant__ job) {
-    enter();
-    uint32_t bytes = route_scratch::bytes(job.routing), routers = job.routers();
-    for (uint32_t row = warp(); warp() < routers && row < job.input.rows; row += routers)
-        route_row(job.routing, row, *(route_scratch *)(dynamic_shared() + warp() * bytes));
-    __syncthreads();
-    bool missed = false;
-    EACH_THREAD (pair, job.pairs()) {
-        uint32_t id = job.mix.id(pair);
-        hr_spot spot = job.table[(size_t)job.layer * job.experts + id];
-        job.post->ids[pair] = id;
-        job.post->weights[pair] = row_of(job.mix.routes.weights, 0)[pair];
-        job.post->spots[pair] = job.spots[pair] = spot;
-        missed |= !spot;
-    }
-    missed = __syncthreads_or(missed);
-    uint32_t floats = missed ? job.input.rows * job.input.width : 0;
-    copy_floats(job.rows, row_of(job.input, 0), floats);
-    if (threadIdx.x == 0) job.post->misses = *job.misses = missed;
-    __syncthreads();
-    if (threadIdx.x) return;
-    __threadfence_system();
-    *(volatile uint32_t *)&job.post->ticket = *job.serial + job.layer;
-}
-
-constexpr uint32_t PULL_BLOCKS = 32;
-
-template <typename Word>
-__device__ inline void pull_plane(uint8_t *to, const uint8_t *from, uint32_t bytes) {
-    constexpr uint32_t AT_ONCE = 4, THREADS = PULL_BLOCKS * BLOCK;
-    uint32_t count = div_up(bytes, sizeof(Word));
-    for (uint32_t at = blockIdx.x * BLOCK + threadIdx.x; at < count; at += AT_ONCE * THREADS) {
-        Word words[AT_ONCE];
-        UNROLL
-        for (uint32_t i = 0; i < AT_ONCE; i++)
-            if (at + i * THREADS < count) words[i] = __ldcv((const Word *)from + at + i * THREADS);
-        UNROLL
-        for (uint32_t i = 0; i < AT_ONCE; i++)
-            if (at + i * THREADS < count) ((Word *)to)[at + i * THREADS] = words[i];
-    }
-}
-
-__global__ void __launch_bounds__(BLOCK) obey_orders(const mail_job __grid_constant__ job) {
-    __shared__ uint64_t heading;
-    __shared__ hr_pull pulls[HR_MOST_PULLS];
-    enter();
-    if (!*job.misses) return;
-    if (threadIdx.x == 0) heading = await_letter(job.orders->heading, *job.serial + job.layer);
-    __syncthreads();
-    uint32_t pull_count = heading >> 32 & 0xffff, edit_count = heading >> 48;
-    EACH_THREAD (i, pull_count * sizeof(hr_pull) / 8)
-        ((uint64_t *)pulls)[i] = fresh(((const uint64_t *)job.orders->pulls)[i]);
-    EACH_THREAD (pair, blockIdx.x == 0 ? job.pairs() : 0)
-        job.spots[pair] = fresh(job.orders->spots[pair]);
-    EACH_THREAD (i, blockIdx.x == 1 ? edit_count : 0)
-        job.table[fresh(job.orders->edits[i].index)] = fresh(job.orders->edits[i].spot);
-    __syncthreads();
-    for (uint32_t i = 0; i < pull_count * HR_EXPERT_PLANES; i++) {
-        const hr_pull &pull = pulls[i / HR_EXPERT_PLANES];
-        uint32_t plane = i % HR_EXPERT_PLANES;
-        uint8_t *to = job.pool + (size_t)pull.to * HR_CARD_UNIT + job.plane_at[plane];
-        if ((size_t)pull.from[plane] % sizeof(uint4))
-            pull_plane<uint32_t>(to, pull.from[plane], job.plane_bytes[plane]);
-        else
-            pull_plane<uint4>(to, pull.from[plane], job.plane_bytes[plane]);
-    }
-}
-
-/* A thread for each value. */
-__global__ void __launch_bounds__(BLOCK) add_sums(const mail_job __grid_constant__ job) {
-    enter();
-    bool elsewhere = false;
-    EACH_THREAD (pair, job.pairs())
-        elsewhere |= !job.spots[pair];
-    if (!__syncthreads_or(elsewhere)) return;
-    if (threadIdx.x == 0) await_letter(job.orders->sums_ticket, *job.serial + job.layer);
-    __syncthreads();
-    uint32_t at = blockIdx.x * BLOCK + threadIdx.x;
-    if (at < job.mix.out.rows * job.mix.out.width)
-        row_of(job.mix.out, 0)[at] += fresh(job.sums[at]);
-}
-
 /* ---- Launching ----------------------------------------------------------------------------- */
 
 void cut_experts(experts_job &job, const expert_matrices &matrices, uint32_t multiprocessors) {
@@ -314,7 +178,9 @@ void cut_experts(experts_job &job, const expert_matrices &matrices, uint32_t mul
             uint32_t &most = part == HR_DOWN ? job.down_stage_bytes : job.up_stage_bytes;
             most = HR_MAX(most, c.staged_bytes);
         }
-        job.down_share[shared] = parts[HR_DOWN].rows * parts[HR_DOWN].row_bytes / parts[HR_UP].rows;
+        if (rows == 1)
+            job.down_share[shared] =
+                parts[HR_DOWN].rows * parts[HR_DOWN].row_bytes / parts[HR_UP].rows;
     }
     uint32_t step = job.parts[0][HR_GATE].step(),
              blocks = HR_MAX(multiprocessors / (rows * members), 1);
@@ -328,33 +194,6 @@ void cut_experts(experts_job &job, const expert_matrices &matrices, uint32_t mul
     job.down_rows = job.down_warp_rows << job.down_shift;
 }
 
-mail_job mail_for(const hr_cuda *cuda, const hr_experts *op, hr_spot *spots, uint32_t *misses) {
-    const hr_courier *c = cuda->courier;
-    const hr_vram_shape *shape = hr_vram_shape_of(cuda->store->vram, op->layer);
-    mail_job job = {mixture_of(op),
-                    cuda->routing,
-                    op->input.rows,
-                    cuda->batch.serial,
-                    op->layer,
-                    op->count,
-                    c->table,
-                    spots,
-                    misses,
-                    hr_vram_address(cuda->store->vram, 0),
-                    {},
-                    {},
-                    &c->posts[op->layer],
-                    c->orders,
-                    c->rows,
-                    c->sums};
-    for (size_t i = 0; i < HR_EXPERT_PLANES; i++) {
-        job.plane_at[i] = (uint32_t)shape->at[i / HR_PLANES][i % HR_PLANES];
-        job.plane_bytes[i] =
-            (uint32_t)hr_plane_bytes(&shape->layout[i / HR_PLANES], (hr_plane)(i % HR_PLANES));
-    }
-    return job;
-}
-
 } // namespace
 
 void run_few_experts(hr_pass *pass, const hr_experts *op, const expert_matrices &matrices) {
@@ -363,8 +202,7 @@ void run_few_experts(hr_pass *pass, const hr_experts *op, const expert_matrices 
     uint32_t rows = op->out.rows, members = op->routes.ids.width + (op->shared != nullptr);
     uint32_t width = HR_MAX(matrices.routed[HR_GATE].rows, matrices.shared[HR_GATE].rows);
     hr_buffer hidden = hr_pass_buffer(pass, rows * members, round_up(width, 4));
-    hr_spot *spots = take<hr_spot>(pass, rows * members);
-    uint32_t *misses = take<uint32_t>(pass, 1);
+    hr_spot *spots = take<hr_spot>(pass, rows * members + 1);
     hr_courier_expect(courier, pass, op);
     if (!hr_pass_live(pass)) return;
 
@@ -379,14 +217,10 @@ void run_few_experts(hr_pass *pass, const hr_experts *op, const expert_matrices 
     job.hidden = hidden;
     cut_experts(job, matrices, cuda->multiprocessors);
 
-    mail_job mail = mail_for(cuda, op, spots, misses);
-    if (courier->silent) {
+    if (courier->silent)
         job.table = courier->table + (size_t)op->layer * op->count;
-    } else {
-        launch(pass, post_routes,
-               {1, BLOCK, mail.routers() * route_scratch::bytes(cuda->routing), true}, mail);
-        launch(pass, obey_orders, {PULL_BLOCKS}, mail);
-    }
+    else
+        ask_for_experts(pass, op, spots);
     launch(pass, experts_up,
            {{div_up(width, job.up_rows), members, rows},
             WIDE_THREADS,
@@ -397,5 +231,5 @@ void run_few_experts(hr_pass *pass, const hr_experts *op, const expert_matrices 
             WIDE_THREADS,
             WIDE_WARPS * job.down_stage_bytes},
            job);
-    if (!courier->silent) launch(pass, add_sums, {div_up(rows * op->out.width, BLOCK)}, mail);
+    if (!courier->silent) add_answer(pass, op, spots);
 }

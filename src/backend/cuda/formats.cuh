@@ -505,7 +505,8 @@ template <hr_type TYPE, bool RAGGED> struct floats {
 
 /* Calls work(format), with an empty object of the type's format. */
 #pragma nv_exec_check_disable
-template <typename Work> __host__ __device__ inline void with_format(const matrix &m, Work work) {
+template <typename Work>
+__host__ __device__ ALWAYS_INLINE inline void with_format(const matrix &m, Work work) {
     // clang-format off
     switch (m.type) {
     case HR_F32: return m.cols % 8 ? work(floats<HR_F32, true>()) : work(floats<HR_F32, false>());

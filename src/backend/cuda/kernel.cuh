@@ -11,6 +11,7 @@
 #include "ptx.cuh"
 
 #define UNROLL _Pragma("unroll")
+#define ALWAYS_INLINE __attribute__((always_inline)) /* or its arguments go through memory */
 #define ROLLED _Pragma("unroll 1")
 #define EACH_THREAD(i, count) for (uint32_t i = threadIdx.x; i < (count); i += blockDim.x)
 

@@ -132,8 +132,8 @@ void run_many_experts(hr_pass *pass, const hr_experts *op, const expert_matrices
         if (live) shared.run();
     }
     three_products routed(pass, op, matrices.routed, input, hr_buffer_rows(results, 0, pair_count));
-    if (!live || courier->silent) hr_courier_expect(courier, pass, op);
     if (!live) return;
+    if (courier->silent) hr_courier_expect(courier, pass, op);
     routed.list = {tiles, pairs, hr_vram_address(cuda->store->vram, 0), tile_count, routes};
     if (courier->silent)
         routed.run();

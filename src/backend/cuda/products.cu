@@ -111,5 +111,11 @@ void hr_cuda_experts(hr_pass *pass, const hr_experts *op) {
         matrices.routed[part] = hr_cuda_describe(cuda, &shape->layout[part], offsets);
         if (op->shared) matrices.shared[part] = hr_cuda_matrix_of(pass, op->shared[part]);
     }
+    if (!pass->workspace) { /* a workspace serves fewer rows too, which go the other way */
+        scratch_scope other_way(pass);
+        hr_experts few = *op;
+        few.out.rows = HR_MIN(few.out.rows, (uint32_t)HR_FEW_ROWS);
+        run_few_experts(pass, &few, matrices);
+    }
     (op->out.rows <= HR_FEW_ROWS ? run_few_experts : run_many_experts)(pass, op, matrices);
 }

@@ -58,6 +58,11 @@ struct expert_matrices {
 void run_few_experts(hr_pass *pass, const hr_experts *op, const expert_matrices &matrices);
 void run_many_experts(hr_pass *pass, const hr_experts *op, const expert_matrices &matrices);
 
+/* mail.cu. The first routes, and gives each pair a spot, or 0 for the CPU's; `spots` has room for
+ * one more. The second adds what the CPU has computed. */
+void ask_for_experts(const hr_pass *pass, const hr_experts *op, hr_spot *spots);
+void add_answer(const hr_pass *pass, const hr_experts *op, hr_spot *spots);
+
 /* How a row's results are weighted. Member `routes` is the shared expert. */
 struct mixture {
     hr_routes routes;

@@ -122,8 +122,9 @@ __device__ inline void prefetch_rows(const matrix &m, uint32_t row, uint32_t row
  * it.
  */
 template <typename Format, int INPUTS>
-__device__ inline void dot_pieces(const cut &c, const uint32_t (&rows)[2], const warp_task &t,
-                                  uint8_t *memory, float (&sums)[2 * INPUTS]) {
+__device__ ALWAYS_INLINE inline void dot_pieces(const cut &c, const uint32_t (&rows)[2],
+                                                const warp_task &t, uint8_t *memory,
+                                                float (&sums)[2 * INPUTS]) {
     uint32_t q = lane() % 8, stride = 1U << c.team_shift >> 3;
     ROLLED
     for (uint32_t eight = t.first / CHUNK_STEP + (lane() / 8 & (stride - 1));
@@ -149,8 +150,9 @@ __device__ inline void dot_pieces(const cut &c, const uint32_t (&rows)[2], const
 }
 
 template <typename Format, int INPUTS>
-__device__ inline void dot_floats(const cut &c, const uint32_t (&rows)[2], const warp_task &t,
-                                  uint8_t *memory, float (&sums)[2 * INPUTS]) {
+__device__ ALWAYS_INLINE inline void dot_floats(const cut &c, const uint32_t (&rows)[2],
+                                                const warp_task &t, uint8_t *memory,
+                                                float (&sums)[2 * INPUTS]) {
     uint32_t team = 1U << c.team_shift;
     ROLLED
     for (uint32_t at = t.first + 8 * (lane() & (team - 1)); at < t.end; at += 8 * team) {
@@ -193,14 +195,14 @@ __device__ inline uint32_t fold(float (&sums)[COUNT], uint32_t team_shift) {
 
 /* Sets totals[row][input], counting from the task's first row; after the first chunk, adds. */
 template <int INPUTS>
-__device__ inline void multiply_rows(const cut &c, const warp_task &t, uint8_t *memory,
-                                     float *totals) {
-    with_format(c.m, [&](auto format) {
+__device__ ALWAYS_INLINE inline void multiply_rows(const cut &c, const warp_task &t,
+                                                   uint8_t *memory, float *totals) {
+    with_format(c.m, [&](auto format) ALWAYS_INLINE {
         using Format = decltype(format);
         ROLLED
         for (uint32_t done = 0; done < t.rows; done += c.step()) {
-            if (done + 3 * c.step() <= t.rows)
-                prefetch_rows(c.m, t.row + done + 2 * c.step(), c.step());
+            if (uint32_t ahead = done + 2 * c.step(); ahead < t.rows)
+                prefetch_rows(c.m, t.row + ahead, min(t.rows - ahead, c.step()));
             uint32_t own = done + 2 * (lane() >> c.team_shift);
             const uint32_t rows[] = {t.row + min(own, t.rows - 1),
                                      t.row + min(own + 1, t.rows - 1)};
