@@ -2,7 +2,7 @@
 
 whole  Everything is in VRAM.
 split  Both engines get --vram, and the rest is in RAM. llama.cpp gets the fewest layers of experts
-       on the CPU that fit, once with a small batch for decode and once with a large one for prefill.
+       on the CPU that fit: with a small batch for decode, and with a large one for prefill.
 disk   headrace also gets --mem, and is held to the limits that the disk sets.
 
 Where experts are split, both sides decode the same greedy text. Each run's peak of VRAM is read

@@ -31,6 +31,8 @@ ENTRY = {
 }
 SCHEMA = {"type": "array", "items": ENTRY, "minItems": 200}  # never finished within the limit
 GRAMMAR = {"response_format": {"type": "json_schema", "json_schema": {"schema": SCHEMA}}}
+# llama-server fails a reply that is not UTF-8. In a generated model, these tokens are stray bytes.
+NO_STRAY_BYTES = {"logit_bias": {str(token): -100 for token in range(128, 256)}}
 
 
 class Stream(NamedTuple):
@@ -49,6 +51,8 @@ def stream(port: int, prompt: str, fields: dict[str, Any]) -> Stream:
             sys.exit(response.read().decode())
         lines = [(time.monotonic(), line) for line in response]
     events = [(when, json.loads(line[6:])) for when, line in lines if line.startswith(b"data: {")]
+    if "error" in events[-1][1]:
+        sys.exit(f"the server failed: {events[-1][1]['error']}")
     first = min(when for when, event in events if any(c["text"] for c in event["choices"]))
     return Stream(first, events[-1][0], events[-1][1]["usage"]["completion_tokens"] - 1)
 
@@ -72,7 +76,7 @@ def main() -> None:
 
     engine = [args.model, "--threads", args.threads, "--isa", args.isa, "--draft", "off"]
     engine += ["--ctx", CONTEXT]
-    limit = {"max_tokens": args.gen}
+    limit = {"max_tokens": args.gen, **NO_STRAY_BYTES}
 
     def bench() -> float:
         words = ["--prompt", 0, "--depth", 8, "--gen", args.gen, "--reps", 1, "--json"]

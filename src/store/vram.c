@@ -312,7 +312,7 @@ static bool evict(hr_vram *v, const bank *b) {
     size_t index;
     if (!hr_policy_coldest(v->policy, group_of(v, b), &index)) return false;
     slot *s = slot_at(v, v->table[index]);
-    hr_expert room;
+    hr_expert room = {0};
     if (hr_cache_lower(v->cache, index, hr_cache_is_whole(v->cache) ? NULL : &room)) {
         move(v, b, &room, s->spot, false);
         v->card->settle(v->card, NULL);

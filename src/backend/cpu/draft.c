@@ -5,7 +5,7 @@
 
 static float *ring_row(const hr_cpu *cpu, const hr_run *run, uint32_t position, uint32_t width) {
     return (float *)(run->state->recurrent + cpu->hidden_offset) +
-           position % hr_hidden_ring_rows(cpu->draft) * width;
+           (size_t)(position % hr_hidden_ring_rows(cpu->draft)) * width;
 }
 
 void hr_cpu_keep_hidden(hr_pass *pass, hr_buffer rows, bool wanted_only) {
