@@ -18,7 +18,7 @@ struct append_job {
     bool norm_values;
 };
 
-__device__ uint32_t nearest_code(const vector_format &f, float level) {
+__device__ inline uint32_t nearest_code(const vector_format &f, float level) {
     uint32_t code = 0;
     for (uint32_t step = 1U << (f.bits - 1); step; step /= 2)
         code += step * (2 * level > (float)(f.levels[code + step - 1] + f.levels[code + step]));
@@ -26,7 +26,8 @@ __device__ uint32_t nearest_code(const vector_format &f, float level) {
 }
 
 /* As hr_kv_encode. A thread codes eight values. */
-__device__ void store_codes(const vector_format &f, uint8_t *entry, float *x, uint32_t size) {
+__device__ inline void store_codes(const vector_format &f, uint8_t *entry, float *x,
+                                   uint32_t size) {
     flip_and_shrink(x, size);
     hadamard(x, size);
     float squares = 0, largest = 0;
@@ -57,7 +58,7 @@ __device__ void store_codes(const vector_format &f, uint8_t *entry, float *x, ui
                                                               : NAN;
 }
 
-__device__ void store(const vector_format &f, uint8_t *entry, float *x, uint32_t size) {
+__device__ inline void store(const vector_format &f, uint8_t *entry, float *x, uint32_t size) {
     if (f.is_coded())
         store_codes(f, entry, x, size);
     else

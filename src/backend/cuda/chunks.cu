@@ -45,8 +45,8 @@ struct workings {
 constexpr uint32_t FILL_ROWS = 4;
 
 /* By one warp: a part of some rows. */
-__device__ void fill_rows(chunk &c, const head_view &h, uint32_t first_row, uint32_t at,
-                          delta_part part) {
+__device__ inline void fill_rows(chunk &c, const head_view &h, uint32_t first_row, uint32_t at,
+                                 delta_part part) {
     float x[SIZE / WARP][FILL_ROWS];
     UNROLL
     for (uint32_t i = 0; i < SIZE / WARP; i++)
@@ -64,7 +64,7 @@ __device__ void fill_rows(chunk &c, const head_view &h, uint32_t first_row, uint
 }
 
 /* By four warps: the two halves of K K', and of Q K'. */
-__device__ void compare_rows(chunk &c, workings &w) {
+__device__ inline void compare_rows(chunk &c, workings &w) {
     uint32_t first = warp() % 2 * 16;
     bool keys = warp() < 2;
     float dots[CHUNK / 8][4] = {};
@@ -91,7 +91,7 @@ __device__ void compare_rows(chunk &c, workings &w) {
 }
 
 /* By one warp: forward substitution, a column for each lane. */
-__device__ void solve(chunk &c, const workings &w) {
+__device__ inline void solve(chunk &c, const workings &w) {
     float column[CHUNK];
     UNROLL
     for (uint32_t i = 0; i < CHUNK; i++) {

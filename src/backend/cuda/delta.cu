@@ -66,7 +66,7 @@ template <uint32_t SIZE> struct prepared {
 };
 
 /* What a row needs but for its own inputs has not been touched since the last token. */
-__device__ void warm_up(const head_view &h) {
+__device__ inline void warm_up(const head_view &h) {
     const hr_delta_shape &s = h.job.layout.shape;
     uint32_t part = warp() % 3, at = part == 0 ? h.q_at : part == 1 ? h.k_at : h.v_at;
     if (warp() / 3 < s.conv && warp() < WARPS - 1)

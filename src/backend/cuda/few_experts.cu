@@ -38,7 +38,7 @@ struct experts_job {
 
 /* By one warp. Each block routes for itself, as far as its own member, and one writes the routes.
  */
-__device__ hr_spot find_spot(const experts_job &job, uint32_t input, uint32_t member) {
+__device__ inline hr_spot find_spot(const experts_job &job, uint32_t input, uint32_t member) {
     uint32_t routes = job.mix.routes.ids.width, pair = input * routes + member;
     if (member == routes) return 0;
     if (!job.table) return job.spots[pair];

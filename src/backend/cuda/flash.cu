@@ -8,8 +8,9 @@ constexpr uint32_t TILE = 32, WARP_QUERIES = 16, MOST_WARPS = 4;
 constexpr uint32_t PADDING = 8; /* halves, so that eight rows start in different banks */
 
 /* Chunks first_chunk and on of each position's vector, as halves; zeros past the vector's end. */
-__device__ void fetch_tile(const attention_job &job, const vector_format &f, const sight &seen,
-                           uint32_t start, uint32_t first_chunk, uint32_t chunks, __half *to) {
+__device__ inline void fetch_tile(const attention_job &job, const vector_format &f,
+                                  const sight &seen, uint32_t start, uint32_t first_chunk,
+                                  uint32_t chunks, __half *to) {
     uint32_t lanes = blockDim.x / TILE, at = threadIdx.x / lanes,
              present = div_up(job.cache.size, 8);
     const uint8_t *entry = job.cache.entry(seen.run, min(start + at, seen.end - 1), blockIdx.y);

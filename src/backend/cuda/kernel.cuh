@@ -1,4 +1,5 @@
-/* What all kernels share. Each takes one struct, and calls `enter` before it touches any buffer. */
+/* What all kernels share. Each takes one struct, and calls `enter` before it touches any buffer.
+ * Device functions are inline, or nvcc would leave the library a stub of each that calls exit. */
 #ifndef HR_CUDA_KERNEL_CUH
 #define HR_CUDA_KERNEL_CUH
 

@@ -123,7 +123,7 @@ __global__ void __launch_bounds__(BLOCK) score_blocks(const index_job __grid_con
 }
 
 /* The sum of `value` over the block's earlier threads. */
-__device__ uint32_t sum_before(uint32_t value) {
+__device__ inline uint32_t sum_before(uint32_t value) {
     __shared__ uint32_t warp_sums[WARP];
     uint32_t sum = value;
     UNROLL
