@@ -102,6 +102,7 @@ static hr_recording *recognise(hr_queue *queue) {
 static void capture(hr_queue *queue, hr_recording *piece) {
     cudaGraph_t graph = NULL;
     answer(queue, 0);
+    if (queue->error.status) return; /* a capture that begins must end */
     if (!hr_queue_ok(queue, cudaStreamBeginCapture(queue->stream, cudaStreamCaptureModeRelaxed)))
         return;
     start_each(queue, true);
