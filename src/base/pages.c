@@ -5,6 +5,10 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#ifndef MADV_POPULATE_WRITE
+#define MADV_POPULATE_WRITE 23 /* from Linux 5.14 on */
+#endif
+
 static size_t whole_pages(size_t bytes) {
     return hr_round_up(HR_MAX(bytes, 1), (size_t)sysconf(_SC_PAGESIZE));
 }
@@ -27,6 +31,10 @@ void *hr_pages_map(size_t bytes, hr_error *err) {
 
 void hr_pages_unmap(void *pages, size_t bytes) {
     if (pages) munmap(pages, whole_pages(bytes));
+}
+
+void hr_pages_make(void *pages, size_t bytes) {
+    madvise(pages, bytes, MADV_POPULATE_WRITE);
 }
 
 void hr_pages_trim(void *pages, size_t bytes, size_t keep) {

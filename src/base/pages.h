@@ -11,6 +11,9 @@
 void *hr_pages_map(size_t bytes, hr_error *err);
 void hr_pages_unmap(void *pages, size_t bytes);
 
+/* Has the kernel make the pages now, if it can. What they hold stays. */
+void hr_pages_make(void *pages, size_t bytes);
+
 /* Gives back every huge page of a mapping that lies wholly past its first `keep` bytes. */
 void hr_pages_trim(void *pages, size_t bytes, size_t keep);
 

@@ -9,7 +9,7 @@
  * guess to the next request, and kept for as long as the policy says.
  *   1. An expert that is loading, pinned, expected or kept holds on to its slot; all other slots
  *      are spare. A read takes only a spare slot, so a guess never pushes out a kept expert.
- *   2. No guess starts while a demanded read waits or is in flight.
+ *   2. No guess starts while a demanded read waits to start, or is in flight on a busy disk.
  *   3. What is kept depends on requests and sizes alone, never on guesses or on timing.
  *   4. An expert whose read failed goes back to ABSENT; nobody sees its bytes.
  *   5. Outside a request nothing is pinned and the cache may be resized. Guesses may be in flight.

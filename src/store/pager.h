@@ -6,7 +6,8 @@
 #include "store/rack.h"
 #include "store/trace.h"
 
-enum { HR_MAX_LOADS = 128 }; /* experts being read at once */
+/* Experts being read at once: at most, and enough for a disk's full speed. */
+enum { HR_MAX_LOADS = 128, HR_BUSY_LOADS = 4 };
 
 typedef struct hr_load {
     hr_entry *expert; /* NULL while idle */

@@ -50,7 +50,7 @@ static bool start_load(hr_cache *cache, hr_entry *e) {
     load->reads_left = hr_rack_reads(rack, e, load->reads);
     for (size_t i = 0; i < load->reads_left; i++) {
         load->reads[i].owner = load;
-        load->reads[i].fresh = rack->used > used;
+        load->reads[i].fresh = rack->used > HR_MAX(used, rack->locked);
         hr_reader_submit(cache->reader, &load->reads[i]);
     }
     e->presence = HR_LOADING;
@@ -94,8 +94,8 @@ static void start_demanded(hr_cache *cache) {
 
 /* Keeps rule 2. */
 static bool may_guess(const hr_cache *cache) {
-    return is_waiting(&cache->guessed) && !cache->awaited && !is_waiting(&cache->absent) &&
-           !cache->error.status;
+    return is_waiting(&cache->guessed) && !is_waiting(&cache->absent) && !cache->error.status &&
+           (!cache->awaited || cache->loading < HR_BUSY_LOADS);
 }
 
 /* Those that linger in spare slots are held first, or the reads might take those very slots. */
@@ -106,7 +106,7 @@ static void start_guessed(hr_cache *cache) {
         e->expected = true;
         review(cache, e);
     }
-    for (; is_waiting(guessed); guessed->taken++) {
+    for (; may_guess(cache); guessed->taken++) {
         hr_entry *e = entry_at(cache, cache->layer + 1, guessed->ids[guessed->taken]);
         if (e->presence != HR_ABSENT) continue;
         if (!start_load(cache, e)) break;
@@ -121,10 +121,11 @@ static void start_guessed(hr_cache *cache) {
 static void advance(hr_cache *cache, bool wait) {
     if (!cache->loading && !is_waiting(&cache->absent) && !may_guess(cache)) return;
     double start = hr_now();
-    do
+    do {
         start_demanded(cache);
-    while (wait && !is_waiting(&cache->ready) && !cache->error.status &&
-           (cache->awaited || is_waiting(&cache->absent)) && collect(cache, true));
+        if (wait && cache->awaited && may_guess(cache)) start_guessed(cache);
+    } while (wait && !is_waiting(&cache->ready) && !cache->error.status &&
+             (cache->awaited || is_waiting(&cache->absent)) && collect(cache, true));
     double middle = hr_now();
     cache->trial.seconds += middle - start;
     if (!may_guess(cache)) return;

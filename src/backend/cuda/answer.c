@@ -151,7 +151,7 @@ static void send_sums(const answer *a) {
     atomic_store_explicit((_Atomic uint32_t *)&c->orders->sums_ticket, a->ticket,
                           memory_order_release);
     double bytes = (double)hr_vram_shape_of(a->vram, a->op->layer)->bytes * a->lacking_count;
-    if (!a->reads_disk)
+    if (a->lacking_count && !a->reads_disk)
         c->cpu_cost += (fmin((hr_now() - start) / bytes, 2 * c->cpu_cost) - c->cpu_cost) / 32;
     hr_pass_enter(c->pass, phase);
 }
@@ -199,7 +199,8 @@ void hr_courier_answer(void *courier) {
             hits += hr_vram_table(a.vram)[index_of(&a, a.wants.ids[i])] != 0;
         hr_cache_request(c->cache, &a.wants.demand);
         c->open = true;
-        if (a.lacking_count) send_sums(&a);
+        /* With no sums to make, the CPU may still look ahead from the rows. */
+        if (a.lacking_count || (a.post->misses && !hr_cache_is_whole(c->cache))) send_sums(&a);
         hr_vram_note(a.vram, &a.wants.demand, hits);
         settle_pulls(&a);
         /* Each layer with misses hands the edits over, and makes fewer than there is room for. */

@@ -2,7 +2,9 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "backend/cpu/cpu.h"
 #include "backend/cuda/cuda.h"
+#include "base/pages.h"
 
 /* For code that is loaded later, for graphs, and for small allocations, which take 2 MiB each. */
 #define CARD_MARGIN (96 * HR_MIB)
@@ -45,8 +47,21 @@ static bool settle(hr_card *card, hr_error *err) {
     return false;
 }
 
+typedef struct stretch {
+    uint8_t *memory;
+    size_t bytes;
+} stretch;
+
+static void make_page(const void *job, uint32_t page) {
+    const stretch *s = job;
+    size_t start = page * HR_HUGE_PAGE;
+    hr_pages_make(s->memory + start, HR_MIN(s->bytes - start, HR_HUGE_PAGE));
+}
+
+/* The driver would make new pages one by one, while the card and the disk stand idle. */
 static bool lock(hr_card *card, void *memory, size_t bytes) {
-    (void)card;
+    hr_pool_run(((hr_cpu *)owner(card)->cpu)->pool, (uint32_t)hr_div_up(bytes, HR_HUGE_PAGE),
+                make_page, &(stretch){memory, bytes});
     return succeeded(cudaHostRegister(memory, bytes, cudaHostRegisterMapped));
 }
 
@@ -110,8 +125,8 @@ static bool describe(hr_cuda *cuda, hr_error *err) {
     return true;
 }
 
-/* The driver tells what all processes hold. Of that, ours is at most a context: a stack for each
- * thread that the card can run, and some more. */
+/* The driver tells only what all processes hold. So that a plan does not depend on the others, it
+ * allows for the largest context: a stack for each thread that the card can run, and some more. */
 static bool make_context(hr_cuda *cuda, hr_error *err) {
     size_t free_bytes, total;
     struct cudaFuncAttributes kernel;
@@ -123,9 +138,9 @@ static bool make_context(hr_cuda *cuda, hr_error *err) {
                            ? "the %s (%s) is full; close the programs that use it (%s)"
                            : "this build is not for the %s (%s); run make on this machine (%s)",
                        cuda->name, cuda->isa, cudaGetErrorString(status));
-    size_t context = HR_MIN(total - free_bytes, (96 + 4 * cuda->multiprocessors) * HR_MIB);
+    size_t context = (96 + 4 * cuda->multiprocessors) * HR_MIB;
     cuda->card.overhead = context + CARD_MARGIN;
-    cuda->card.available = context + free_bytes;
+    cuda->card.available = HR_MIN(total - free_bytes, context) + free_bytes;
     cuda->queue.overlaps = kernel.ptxVersion >= 90; /* older code would not wait its turn */
     return true;
 }

@@ -141,6 +141,11 @@ static void grant_wish(hr_courier *c, size_t index) {
 
 /* ---- Passes -------------------------------------------------------------------------------- */
 
+/* It stands still while the disk is awaited, which no exchange can shorten. */
+static double busy_clock(const hr_courier *c) {
+    return hr_now() - (c->pass->stopwatch ? c->pass->stopwatch->seconds[HR_PHASE_DISK] : 0);
+}
+
 static void send_table(hr_courier *c) {
     if (!hr_vram_edits(vram_of(c), NULL) && !c->sweeping) return;
     if (c->sweeping) hr_cuda_follow_moves(c->cuda);
@@ -152,7 +157,7 @@ static void send_table(hr_courier *c) {
 void hr_courier_begin(hr_courier *courier, hr_pass *pass) {
     hr_courier *c = courier;
     c->pass = pass;
-    c->began = hr_now();
+    c->began = busy_clock(c);
     c->silent = hr_vram_holds_all(vram_of(c)) && !hr_cache_traces(c->cache);
     c->asked_count = c->answered_count = 0;
     memset(c->brought, 0, c->geometry.experts * sizeof *c->brought);
@@ -214,7 +219,7 @@ void hr_courier_finish(hr_courier *courier) {
         for (size_t index = 0; index < expert_count(c); index++)
             grant_wish(c, index);
     if (!c->wish_count) return;
-    c->credit = fmin(c->credit, 0) + WISH_SHARE * (hr_now() - c->began);
+    c->credit = fmin(c->credit, 0) + WISH_SHARE * (busy_clock(c) - c->began);
     /* The first layers' wishes would always come first. */
     size_t first = c->cuda->serial / 7 % c->wish_count;
     for (size_t i = 0; i < c->wish_count; i++)

@@ -166,14 +166,21 @@ static void demanded_reads_go_first_and_a_failed_guess_is_no_error(void **state)
     hr_cache *cache = r.store.cache;
     squeeze(&r, HR_LOOK_ALWAYS);
     hr_expert expert;
-    faults.fail_call = faults.calls + HR_EXPERT_PARTS + 1; /* the first of the guess */
+    const uint32_t ids[] = {1, 3, 4, 5};
     faults.stall = true;
-    request(cache, 0, (uint32_t[]){1}, 1);
+    request(cache, 0, ids, HR_COUNT(ids));
     assert_true(hr_cache_look_ahead(cache));
     hr_cache_guess(cache, (uint32_t[]){2}, 1);
     hr_cache_poll(cache);
-    assert_int_equal(hr_cache_get_counts(cache).guesses, 0);
+    uint64_t early = hr_cache_get_counts(cache).guesses;
     faults.stall = false;
+    assert_true(hr_cache_finish(cache, NULL));
+    assert_int_equal(early, 0);
+
+    request(cache, 0, ids, 1);
+    faults.fail_call = faults.calls + 1;
+    assert_true(hr_cache_look_ahead(cache));
+    hr_cache_guess(cache, (uint32_t[]){2}, 1);
     assert_true(hr_cache_take(cache, true, &expert) && hr_cache_finish(cache, NULL));
     assert_int_equal(hr_cache_get_counts(cache).guesses, 1);
 
@@ -183,6 +190,20 @@ static void demanded_reads_go_first_and_a_failed_guess_is_no_error(void **state)
     assert_true(hr_cache_finish(cache, NULL));
     assert_int_equal(faults.calls, faults.fail_call - 1 + 2 * HR_EXPERT_PARTS);
     faults.fail_call = 0;
+    close_rig(&r);
+}
+
+static void a_guess_joins_a_lone_read(void **state) {
+    rig r = open_rig(*state);
+    hr_cache *cache = r.store.cache;
+    squeeze(&r, HR_LOOK_ALWAYS);
+    faults.stall = true;
+    request(cache, 0, (uint32_t[]){1}, 1);
+    assert_true(hr_cache_look_ahead(cache));
+    hr_cache_guess(cache, (uint32_t[]){2}, 1);
+    faults.stall = false;
+    assert_int_equal(hr_cache_get_counts(cache).guesses, 1);
+    assert_true(hr_cache_finish(cache, NULL));
     close_rig(&r);
 }
 
@@ -232,6 +253,8 @@ int main(void) {
         cmocka_unit_test_prestate(guesses_neither_change_nor_push_out_what_is_kept,
                                   FIXTURES "/models/qwen3_5_moe/model.gguf"),
         cmocka_unit_test_prestate(demanded_reads_go_first_and_a_failed_guess_is_no_error,
+                                  FIXTURES "/models/qwen3_5_moe/model.gguf"),
+        cmocka_unit_test_prestate(a_guess_joins_a_lone_read,
                                   FIXTURES "/models/qwen3_5_moe/model.gguf"),
         cmocka_unit_test_prestate(experts_are_always_the_files, FIXTURES "/models/mlx_mixed/mlx"),
         cmocka_unit_test_prestate(experts_are_always_the_files,
