@@ -247,6 +247,9 @@ typedef struct hr_step {
     size_t count;
     hr_pick_fn *pick; /* NULL while more of the prompt is to come */
     void *user;
+    /* NULL, or a promise that `pick` would only call hr_sample with it. A card may then keep the
+     * logits to itself: `pick` gets NULL for them, and finds the sampled token in *token. */
+    hr_sampler *sampler;
 } hr_step;
 
 /* Feeds the sessions together, as hr_sessions_feed does, then has each one's next token picked.
@@ -540,6 +543,9 @@ HR_API void hr_reply_destroy(hr_reply *reply);
  * -infinity for those that may not, valid until the next call. NULL after a failure. */
 HR_API const float *hr_reply_filter(hr_reply *reply, const float *logits, uint32_t vocabulary,
                                     hr_error *err);
+
+/* False if hr_reply_filter will never change the logits. */
+HR_API bool hr_reply_has_filter(const hr_reply *reply);
 
 /* Takes each picked token, a stop token too, and hands over the pieces that are now certain. Once
  * the reply has ended, tokens are ignored. */

@@ -141,6 +141,16 @@ def test_drafts_leave_the_reply_as_it_is(qwen, draft, tiered):
     assert drafted["tokens"] == plain["tokens"] and drafted["drafted"] > 0
 
 
+@pytest.mark.parametrize("draft", ["off", "mtp"])
+def test_sifted_logits_give_the_same_reply(qwen, draft):
+    """A penalty below zero needs every logit on the host. So small a one changes none of them."""
+    words = "--raw", "-p", "a", "-n", 12, "--ignore-eos", "--device", "cuda", "--draft", draft
+    words += "--temp", 20, "--top-k", 40, "--seed", 1, "--repeat-penalty", 1.2
+    sifted = qwen.report("run", *words)["tokens"]
+    assert sifted == qwen.report("run", *words, "--frequency-penalty", -1e-30)["tokens"]
+    assert sifted != qwen.report("run", *words, "--seed", 2)["tokens"]
+
+
 def test_a_profile_is_loaded_onto_the_card(qwen):
     text, profile = qwen.folder / "text", qwen.folder / "profile"
     text.write_text("abcdefghijklmnop")

@@ -47,8 +47,8 @@ static bool pick(void *user, const float *logits, hr_token *token) {
     decoder *d = user;
     hr_engine *engine = &d->benchmark->engine;
     double start = hr_cli_now();
-    *token = d->last =
-        logits ? hr_engine_sample(engine, d->benchmark->greedy, logits) : random_id(d->benchmark);
+    hr_engine_sample(engine, d->benchmark->greedy, logits, token);
+    d->last = *token;
     engine->decode.seconds -= hr_cli_now() - start;
     return --d->left;
 }
@@ -60,7 +60,8 @@ static size_t list_steps(benchmark *b) {
         decoder *d = &b->decoders[lane];
         done -= d->left;
         if (d->left)
-            b->steps[count++] = (hr_step){sizeof(hr_step), b->sessions[lane], &d->last, 1, pick, d};
+            b->steps[count++] =
+                (hr_step){sizeof(hr_step), b->sessions[lane], &d->last, 1, pick, d, b->greedy};
     }
     hr_terminal_progress("decoding", HR_UNIT_TOKENS, done, total);
     return count;
@@ -93,6 +94,7 @@ static bool time_decode(benchmark *b, double *rate, hr_error *err) {
     for (size_t lane = 0; lane < b->lanes; lane++) {
         decoder *d = &b->decoders[lane];
         *d = (decoder){.benchmark = b, .left = count + 1};
+        if (!hr_session_logits(b->sessions[lane])) d->last = random_id(b);
         pick(d, hr_session_logits(b->sessions[lane]), &d->last);
     }
     for (size_t steps; ok && (steps = list_steps(b));)

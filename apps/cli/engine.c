@@ -142,12 +142,12 @@ hr_sampling hr_cli_choose_sampling(const hr_tokenizer *tokenizer, const hr_sampl
     return sampling;
 }
 
-hr_token hr_engine_sample(hr_engine *engine, hr_sampler *sampler, const float *logits) {
+void hr_engine_sample(hr_engine *engine, hr_sampler *sampler, const float *logits,
+                      hr_token *token) {
     double start = hr_cli_now();
-    hr_token token = hr_sample(sampler, logits);
+    if (logits) *token = hr_sample(sampler, logits);
     engine->sampling_seconds += hr_cli_now() - start;
     engine->samples++;
-    return token;
 }
 
 double hr_work_rate(const hr_work *work) {

@@ -49,8 +49,8 @@ void hr_engine_end(const hr_engine *engine, hr_work *work, uint64_t tokens);
 /* The model's own sampling, with what the command line gave in its place. */
 hr_sampling hr_cli_choose_sampling(const hr_tokenizer *tokenizer, const hr_sampling *given);
 
-/* hr_sample, timed. */
-hr_token hr_engine_sample(hr_engine *engine, hr_sampler *sampler, const float *logits);
+/* hr_sample, timed, for a `pick`. Without logits, the step has left the token there already. */
+void hr_engine_sample(hr_engine *engine, hr_sampler *sampler, const float *logits, hr_token *token);
 
 /* Tokens a second, or 0 if there were none. */
 double hr_work_rate(const hr_work *work);

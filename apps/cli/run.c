@@ -54,7 +54,7 @@ static bool print_new_text(reply *r, hr_error *err) {
 static bool pick(void *user, const float *logits, hr_token *token) {
     reply *r = user;
     double start = hr_cli_now();
-    *token = hr_engine_sample(&r->engine, r->sampler, logits);
+    hr_engine_sample(&r->engine, r->sampler, logits, token);
     if (!r->count) r->first_token_seconds = hr_cli_now() - r->settings->start;
     bool stops = hr_token_is_stop(r->tokenizer, *token);
     if (stops && !r->settings->ignore_eos) {
@@ -73,8 +73,8 @@ static bool pick(void *user, const float *logits, hr_token *token) {
 }
 
 static bool decode(reply *r, hr_error *err) {
-    hr_token last;
-    hr_step step = {sizeof step, r->session, &last, 1, pick, r};
+    hr_token last = 0;
+    hr_step step = {sizeof step, r->session, &last, 1, pick, r, r->sampler};
     bool ok = true;
     r->err = err;
     hr_engine_begin(&r->engine, &r->engine.decode);

@@ -241,7 +241,13 @@ static size_t plan_pass(hr_scheduler *s, size_t *prompt_tokens) {
     size_t count = 0, room = chunk_size(s, !unread(s->running[0]));
     for (size_t i = 0; i < s->now.running; i++) {
         hr_task *task = s->running[i];
-        hr_step step = {sizeof step, task->session, &task->last, 1, hr_task_pick, task};
+        hr_step step = {sizeof step,
+                        task->session,
+                        &task->last,
+                        1,
+                        hr_task_pick,
+                        task,
+                        hr_task_plain_sampler(task)};
         size_t left = unread(task);
         if (left) {
             s->now.prompt_total += task->prompt.count;

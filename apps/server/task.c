@@ -82,11 +82,18 @@ void hr_task_score(hr_task *task, const float *logits, hr_token token) {
                         : NAN;
 }
 
-static bool take_one(hr_task *task, const float *logits) {
-    const float *allowed =
-        hr_reply_filter(task->reply, logits, task->recipe->vocabulary, &task->error);
-    if (!allowed) return false;
-    task->last = hr_sample(task->sampler, allowed);
+hr_sampler *hr_task_plain_sampler(const hr_task *task) {
+    return task->scores || hr_reply_has_filter(task->reply) ? NULL : task->sampler;
+}
+
+static bool take_one(hr_task *task, const float *logits, hr_token sampled) {
+    if (logits) {
+        const float *allowed =
+            hr_reply_filter(task->reply, logits, task->recipe->vocabulary, &task->error);
+        if (!allowed) return false;
+        sampled = hr_sample(task->sampler, allowed);
+    }
+    task->last = sampled;
     if (!task->generated++) task->first_token = hr_cli_now();
     if (task->scores && !hr_token_is_stop(task->recipe->tokenizer, task->last))
         hr_task_score(task, logits, task->last);
@@ -95,7 +102,7 @@ static bool take_one(hr_task *task, const float *logits) {
 
 bool hr_task_pick(void *user, const float *logits, hr_token *token) {
     hr_task *task = user;
-    bool ok = !task->limit || take_one(task, logits);
+    bool ok = !task->limit || take_one(task, logits, *token);
     if (ok && task->generated == task->limit) ok = hr_reply_cut(task->reply, &task->error);
     hr_reply_get_info(task->reply, &task->outcome);
     task->ended = !ok || task->outcome.ending;

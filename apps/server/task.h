@@ -78,6 +78,9 @@ void hr_task_close(hr_task *task);
 hr_reply_fn hr_task_emit;
 hr_pick_fn hr_task_pick;
 
+/* Its sampler, if nothing else needs to see the logits. */
+hr_sampler *hr_task_plain_sampler(const hr_task *task);
+
 /* Records the log-probabilities of a token that follows `logits`, or of a first one if NULL. */
 void hr_task_score(hr_task *task, const float *logits, hr_token token);
 

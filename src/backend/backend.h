@@ -23,6 +23,10 @@ typedef struct hr_buffer {
     uint32_t rows, width;
 } hr_buffer;
 
+static inline size_t hr_buffer_bytes(hr_buffer buffer) {
+    return (size_t)buffer.rows * buffer.width * sizeof(float);
+}
+
 /* Consecutive rows of a batch that continue one sequence. A sequence has one run in a batch. */
 typedef struct hr_run {
     hr_state *state;
@@ -215,6 +219,13 @@ typedef struct hr_shortlist {
     hr_guessed *guesses;
 } hr_shortlist;
 
+/* Tokens are dealt into groups in turn, since likely ones are often neighbours. */
+enum { HR_SIFT_GROUP = 1024, HR_SIFT_DEPTH = 8, HR_LEAST_SIFT_GROUPS = 128 };
+
+static inline uint32_t hr_sift_groups(size_t vocabulary) {
+    return (uint32_t)HR_MAX(hr_div_up(vocabulary, HR_SIFT_GROUP), (size_t)HR_LEAST_SIFT_GROUPS);
+}
+
 struct hr_backend {
     const char *device, *isa;
     hr_card *card; /* NULL if it computes in RAM */
@@ -288,6 +299,10 @@ struct hr_backend {
     /* Waits for the device; at most HR_HEAD_ROWS of logits. The result is readable by the host
      * until the next op. */
     const float *(*fetch)(hr_pass *pass, hr_buffer rows);
+
+    /* Likewise, but only the HR_SIFT_DEPTH largest logits of each row's groups, the largest first.
+     * A group that runs out ends in -infinity. NULL for a back end whose `fetch` costs nothing. */
+    const hr_logprob *(*sift)(hr_pass *pass, hr_buffer logits);
 };
 
 /* What becomes of an expert that is in RAM when a card needs it for a few rows. */

@@ -8,10 +8,6 @@
 /* Of encodings that no feed holds: about twenty pictures, or four minutes of sound. */
 #define MOST_KEPT (64 * HR_MIB)
 
-static size_t bytes_of(hr_buffer rows) {
-    return (size_t)rows.rows * rows.width * sizeof(float);
-}
-
 /* ---- Giving back --------------------------------------------------------------------------- */
 
 static void unload_stage(hr_model *model, hr_weights *weights, uint8_t *lifted) {
@@ -44,7 +40,8 @@ static bool drop_features(hr_model *model) {
 static void drop_encoding(hr_model *model, hr_encoded **link) {
     hr_encoded *encoding = *link;
     *link = encoding->next;
-    model->backend->release(model->backend, encoding->rows.address, bytes_of(encoding->rows));
+    model->backend->release(model->backend, encoding->rows.address,
+                            hr_buffer_bytes(encoding->rows));
     free(encoding);
 }
 
@@ -65,7 +62,7 @@ void hr_towers_release(hr_model *model) {
     size_t kept = 0, most = HR_MIN(MOST_KEPT, hr_state_plan(model)->pool / 8);
     for (hr_encoded **link = &model->towers.encodings; *link;) {
         /* Those that were held are the first, and may be needed again by the very next feed. */
-        kept += bytes_of((*link)->rows);
+        kept += hr_buffer_bytes((*link)->rows);
         if (kept > most && !(*link)->held && link != &model->towers.encodings) {
             drop_encoding(model, link);
             continue;
@@ -190,10 +187,10 @@ static bool encode(hr_model *model, const hr_media *media, hr_encoded *out, hr_e
     towers->running = true;
     out->rows = (hr_buffer){NULL, part.tokens, model->geometry->width};
     hr_features features = {towers->features + part.offset, part.rows, media->patch_columns};
-    bool ok =
-        check_grid(&r.tower->shape, media, err) &&
-        (out->rows.address = model->backend->acquire(model->backend, bytes_of(out->rows), err)) &&
-        run_tower(&r, features, out->rows, err);
+    bool ok = check_grid(&r.tower->shape, media, err) &&
+              (out->rows.address =
+                   model->backend->acquire(model->backend, hr_buffer_bytes(out->rows), err)) &&
+              run_tower(&r, features, out->rows, err);
     towers->running = false;
     towers->encoded += ok;
     if (!ok) hr_prefix_error(err, "encoding %s", media->name);

@@ -3,6 +3,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "runtime/sampler.h"
+
 /* ---- Batches ------------------------------------------------------------------------------- */
 
 static size_t behind(const hr_lane *lane) {
@@ -43,47 +45,74 @@ static void fill_batch(hr_feed *f, uint32_t capacity) {
     f->pass.batch = batch;
 }
 
+/* Some rows of logits, and what the host has of them. A fetch spoils what was sifted. */
+typedef struct head {
+    hr_buffer made;
+    const hr_logprob *sifted;
+    const float *fetched;
+} head;
+
+static bool may_sift(const hr_feed *f) {
+    EACH_LANE (lane, f)
+        if (!lane->step.pick || !lane->step.sampler || !hr_sampler_can_sift(lane->step.sampler))
+            return false;
+    return f->model->backend->sift;
+}
+
+/* NULL if the pass has failed. */
+static const float *logits_at(hr_feed *f, head *h, uint32_t row) {
+    if (!h->fetched) {
+        h->sifted = NULL;
+        h->fetched = f->model->backend->fetch(&f->pass, h->made);
+        hr_pass_enter(&f->pass, HR_PHASE_OTHER);
+    }
+    return h->fetched ? h->fetched + (size_t)row * h->made.width : NULL;
+}
+
 /* If the caller picks the drafted token, it joins the session, and so the next row counts too. */
-static void pick(hr_feed *f, hr_lane *lane, const float *logits) {
-    hr_session *session = lane->step.session;
-    hr_stopwatch *watch = f->pass.stopwatch;
+static void pick(hr_feed *f, hr_lane *lane, head *h, uint32_t row) {
+    size_t sifted_row = (size_t)hr_sift_groups(h->made.width) * HR_SIFT_DEPTH;
+    bool sampled = h->sifted && hr_sample_sifted(lane->step.sampler, h->sifted + row * sifted_row,
+                                                 &lane->picked);
+    const float *logits = sampled ? NULL : logits_at(f, h, row);
+    if (!hr_pass_live(&f->pass)) return;
     double start = hr_now();
     lane->picking = lane->step.pick(lane->step.user, logits, &lane->picked) &&
                     lane->accepted < lane->draft.count &&
                     lane->picked == lane->draft.tokens[lane->accepted];
     lane->accepted += lane->picking;
-    session->length += lane->picking;
+    lane->step.session->length += lane->picking;
     double seconds = hr_now() - start; /* the caller's, and no phase's */
     f->picking_seconds += seconds;
-    watch->since += seconds;
+    f->pass.stopwatch->since += seconds;
 }
 
-/* A card makes a token in the time that the host takes to copy a few rows of logits. So a step that
- * picks reads them where they were fetched to, and the session's copy stays on the card. */
-static void keep_logits(hr_feed *f, const hr_lane *lane, hr_buffer made, const float *fetched) {
+/* A card makes a token in the time that the host takes to copy a few rows of logits. So for a step
+ * that picks, the session's copy stays on the card. */
+static void keep_logits(hr_feed *f, const hr_lane *lane, head *h, uint32_t row) {
     hr_session *session = lane->step.session;
     hr_backend *backend = f->model->backend;
+    hr_buffer own = hr_buffer_rows(h->made, row, 1);
     session->has_logits = true;
     session->logits_on_card = lane->picking && backend->card;
     if (session->logits_on_card)
-        backend->copy(backend, session->card_logits, made.address, made.width * sizeof *fetched);
-    else
-        memcpy(session->logits, fetched, made.width * sizeof *fetched);
+        backend->copy(backend, session->card_logits, own.address, hr_buffer_bytes(own));
+    else if (logits_at(f, h, row))
+        memcpy(session->logits, logits_at(f, h, row), hr_buffer_bytes(own));
 }
 
-static void deliver(hr_feed *f, uint32_t row, hr_buffer made, const float *logits) {
+static void deliver(hr_feed *f, uint32_t batch_row, head *h, uint32_t row) {
     const hr_run *run = f->runs;
-    while (row >= run->first_row + run->rows)
+    while (batch_row >= run->first_row + run->rows)
         run++;
     hr_lane *lane = f->owners[run - f->runs];
-    hr_session *session = lane->step.session;
-    size_t position = run->position + row - run->first_row;
-    if (position + 1 == session->length) {
-        keep_logits(f, lane, made, logits);
-        if (lane->picking) pick(f, lane, logits);
+    size_t position = run->position + batch_row - run->first_row;
+    if (position + 1 == lane->step.session->length) {
+        keep_logits(f, lane, h, row);
+        if (lane->picking) pick(f, lane, h, row);
     }
     if (f->receive && position >= lane->length_before &&
-        !f->receive(f->user, position - lane->length_before, logits))
+        !f->receive(f->user, position - lane->length_before, logits_at(f, h, row)))
         hr_set_error(&f->pass.error, HR_ERROR_CANCELLED, "scoring was cancelled");
 }
 
@@ -124,13 +153,15 @@ static void run_batch(hr_feed *f) {
         size_t mark = pass->used;
         hr_buffer some = hr_buffer_rows(hidden, first, HR_MIN(hidden.rows - first, HR_HEAD_ROWS));
         if (for_tap_alone(f, first, some.rows)) continue;
-        hr_buffer made = hr_network_head(&model->network, pass, some);
-        const float *logits = model->backend->fetch(pass, made);
+        head h = {.made = hr_network_head(&model->network, pass, some)};
+        if (may_sift(f))
+            h.sifted = model->backend->sift(pass, h.made);
+        else
+            h.fetched = model->backend->fetch(pass, h.made);
         hr_pass_enter(pass, HR_PHASE_OTHER);
         check_files(f, &read_before);
         for (uint32_t i = 0; i < some.rows && hr_pass_live(pass); i++)
-            deliver(f, f->wanted[first + i], hr_buffer_rows(made, i, 1),
-                    logits + (size_t)i * made.width);
+            deliver(f, f->wanted[first + i], &h, i);
         pass->used = mark;
     }
     model->backend->finish(pass);

@@ -276,9 +276,8 @@ static bool follow_available_memory(hr_model *model, hr_error *err) {
 
 static uint64_t bytes_to_load(const hr_model *model) {
     const hr_store *store = &model->store;
-    bool tables = model->plan.holds_tables || model->placement.plan.holds_tables;
     return hr_weights_file_bytes(&store->weights) +
-           (tables ? hr_weights_file_bytes(&store->tables) : 0) +
+           (hr_holds_tables(model) ? hr_weights_file_bytes(&store->tables) : 0) +
            (model->plan.resident       ? hr_cache_get_sizes(store->cache).files
             : model->streaming.profile ? model->plan.pool
                                        : 0);

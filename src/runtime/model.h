@@ -60,6 +60,11 @@ static inline const hr_plan *hr_state_plan(const hr_model *model) {
     return model->store.card ? &model->placement.plan : &model->plan;
 }
 
+/* In either memory. If not, they are read by row. */
+static inline bool hr_holds_tables(const hr_model *model) {
+    return model->plan.holds_tables || model->placement.plan.holds_tables;
+}
+
 /* The index of an option's `value` in a list that ends with NULL; 0 if there is no value. */
 bool hr_choose(const char *flag, const char *value, const char *const *names, const char *advice,
                int *index, hr_error *err);

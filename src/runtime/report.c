@@ -99,8 +99,7 @@ void hr_model_get_info(const hr_model *model, hr_model_info *info) {
         .tower_bytes = hr_towers_file_bytes(&model->towers),
     };
     all.token_bytes = all.dense_bytes + all.token_expert_bytes;
-    *(plan->holds_tables || model->placement.plan.holds_tables ? &all.dense_bytes
-                                                               : &all.table_bytes) +=
+    *(hr_holds_tables(model) ? &all.dense_bytes : &all.table_bytes) +=
         hr_weights_file_bytes(&model->store.tables);
     for (uint32_t layer = 0; layer < g->layers; layer++)
         all.attention_layers += g->mixer[layer] != HR_MIXER_DELTA;

@@ -1,16 +1,18 @@
 /* Picks a token from logits: biases, penalties, temperature, top-k, top-p and min-p, in that order.
  *
- * Nothing is sorted. Top-k scans blocks of logits against the least of a small heap; top-p draws
- * first and then checks that the token lies in the nucleus. The arithmetic is the same on every
- * CPU, so a seed and the logits decide the tokens. */
-#include "base/base.h"
+ * The vocabulary is never sorted. Top-k scans blocks of logits against the least of a small heap;
+ * top-p draws first and then checks that the token lies in the nucleus. The arithmetic is the same
+ * on every CPU, so a seed and the logits decide the tokens. */
+#include "runtime/sampler.h"
 
 #include <float.h>
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
-enum { LANES = 4, BLOCK = 64, MAX_PENALTY_WINDOW = 1 << 22 };
+#include "backend/backend.h"
+
+enum { LANES = 4, BLOCK = 64, MAX_PENALTY_WINDOW = 1 << 22, FEW_BEST = HR_LEAST_SIFT_GROUPS };
 
 typedef float floats __attribute__((vector_size(LANES * sizeof(float))));
 typedef int32_t ints __attribute__((vector_size(LANES * sizeof(int32_t))));
@@ -24,8 +26,10 @@ struct hr_sampler {
     candidate *heap; /* top_k entries, the worst at the root */
     float *work;     /* penalised logits, then weights; a whole number of blocks */
 
-    candidate *biases;
-    size_t bias_count, bias_capacity;
+    float *biases;    /* by token; NULL if there are none */
+    hr_token *biased; /* the tokens that have one */
+    size_t biased_count, biased_capacity;
+    bool raises; /* a bias or a penalty may raise a logit */
 
     /* Only with penalties. */
     uint32_t *counts; /* by token: its occurrences in the window */
@@ -51,18 +55,22 @@ static const float *whole_block(const float *logits, size_t first, size_t count,
 
 /* ---- Penalties ----------------------------------------------------------------------------- */
 
-static const float *penalise(hr_sampler *sampler, const float *logits) {
+static float penalised(const hr_sampler *sampler, hr_token token, float logit) {
     const hr_sampling *settings = &sampler->settings;
-    if (!sampler->seen_count && !sampler->bias_count) return logits;
+    if (sampler->biases) logit += sampler->biases[token];
+    if (!sampler->counts || !sampler->counts[token]) return logit;
+    logit = logit < 0 ? logit * settings->repeat_penalty : logit / settings->repeat_penalty;
+    return logit - settings->presence_penalty -
+           settings->frequency_penalty * (float)sampler->counts[token];
+}
+
+static const float *penalise_all(hr_sampler *sampler, const float *logits) {
+    if (!sampler->seen_count && !sampler->biased_count) return logits;
     memcpy(sampler->work, logits, sampler->vocabulary * sizeof *logits);
-    for (size_t i = 0; i < sampler->bias_count; i++)
-        sampler->work[sampler->biases[i].token] += sampler->biases[i].value;
-    for (size_t i = 0; i < sampler->seen_count; i++) {
-        hr_token token = sampler->seen[i];
-        float logit = sampler->work[token];
-        logit = logit < 0 ? logit * settings->repeat_penalty : logit / settings->repeat_penalty;
-        sampler->work[token] = logit - settings->presence_penalty -
-                               settings->frequency_penalty * (float)sampler->counts[token];
+    for (size_t i = 0; i < sampler->biased_count + sampler->seen_count; i++) {
+        hr_token token =
+            i < sampler->seen_count ? sampler->seen[i] : sampler->biased[i - sampler->seen_count];
+        sampler->work[token] = penalised(sampler, token, logits[token]);
     }
     return sampler->work;
 }
@@ -76,6 +84,7 @@ static void forget(hr_sampler *sampler, hr_token token) {
 }
 
 static void remember(hr_sampler *sampler, hr_token token) {
+    if (!sampler->counts) return;
     uint32_t length = sampler->settings.penalty_window;
     if (length) {
         hr_token *oldest = &sampler->window[sampler->picks % length];
@@ -91,6 +100,16 @@ static bool is_worse(candidate a, candidate b) {
     return a.value < b.value || (a.value == b.value && a.token > b.token);
 }
 
+static int best_first(const void *left, const void *right) {
+    candidate a = *(const candidate *)left, b = *(const candidate *)right;
+    return is_worse(a, b) - is_worse(b, a);
+}
+
+static void empty_heap(candidate *heap, size_t k) {
+    for (size_t i = 0; i < k; i++)
+        heap[i] = (candidate){-INFINITY, 0};
+}
+
 static void replace_worst(candidate *heap, size_t k, candidate entry) {
     size_t at = 0;
     for (size_t child = 1; child < k; child = 2 * at + 1) {
@@ -102,6 +121,13 @@ static void replace_worst(candidate *heap, size_t k, candidate entry) {
     heap[at] = entry;
 }
 
+/* `lowering` is NULL, or a sampler whose penalties raise no logit. */
+static void offer(candidate *heap, size_t k, candidate entry, const hr_sampler *lowering) {
+    if (!is_worse(heap[0], entry)) return;
+    if (lowering) entry.value = penalised(lowering, entry.token, entry.value);
+    if (is_worse(heap[0], entry)) replace_worst(heap, k, entry);
+}
+
 static bool any_above(const float *block, float threshold) {
     ints above = {0};
 #pragma GCC unroll 16
@@ -111,16 +137,15 @@ static bool any_above(const float *block, float threshold) {
 }
 
 /* Among equal logits the lower ids win. NaN never does; unfilled entries stay at -infinity. */
-static void find_best(const float *logits, size_t count, candidate *heap, size_t k) {
+static void find_best(const float *logits, size_t count, candidate *heap, size_t k,
+                      const hr_sampler *lowering) {
     float spare[BLOCK];
-    for (size_t i = 0; i < k; i++)
-        heap[i] = (candidate){-INFINITY, 0};
+    empty_heap(heap, k);
     for (size_t first = 0; first < count; first += BLOCK) {
         const float *block = whole_block(logits, first, count, spare);
         if (!any_above(block, heap[0].value)) continue;
         for (size_t i = 0; i < BLOCK; i++)
-            if (block[i] > heap[0].value)
-                replace_worst(heap, k, (candidate){block[i], (hr_token)(first + i)});
+            offer(heap, k, (candidate){block[i], (hr_token)(first + i)}, lowering);
     }
 }
 
@@ -211,46 +236,63 @@ static size_t draw(hr_sampler *sampler, const float *weights, size_t count) {
     }
 }
 
-static hr_token pick_from_best(hr_sampler *sampler, const float *logits) {
+/* Sorting makes the draw the same in whatever order the heap was filled. */
+static hr_token pick_from_heap(hr_sampler *sampler) {
     size_t k = sampler->settings.top_k;
-    find_best(logits, sampler->vocabulary, sampler->heap, k);
+    if (k <= FEW_BEST) qsort(sampler->heap, k, sizeof *sampler->heap, best_first);
     candidate best = sampler->heap[0];
     for (size_t i = 0; i < k; i++) {
         sampler->work[i] = sampler->heap[i].value;
         if (is_worse(best, sampler->heap[i])) best = sampler->heap[i];
     }
-    if (isinf(best.value)) return best.token;
+    if (k == 1 || isinf(best.value)) return best.token;
     weigh(sampler->work, k, best.value, sampler->settings.temperature, sampler->work);
     return sampler->heap[draw(sampler, sampler->work, k)].token;
 }
 
 static hr_token pick_from_all(hr_sampler *sampler, const float *logits) {
     candidate best;
-    find_best(logits, sampler->vocabulary, &best, 1);
-    if (sampler->settings.temperature == 0 || isinf(best.value)) return best.token;
+    find_best(logits, sampler->vocabulary, &best, 1, NULL);
+    if (isinf(best.value)) return best.token;
     weigh(logits, sampler->vocabulary, best.value, sampler->settings.temperature, sampler->work);
     return (hr_token)draw(sampler, sampler->work, sampler->vocabulary);
 }
 
 hr_token hr_sample(hr_sampler *sampler, const float *logits) {
-    logits = penalise(sampler, logits);
-    hr_token token =
-        sampler->settings.top_k ? pick_from_best(sampler, logits) : pick_from_all(sampler, logits);
-    if (sampler->counts) remember(sampler, token);
+    size_t k = sampler->settings.top_k;
+    bool lazily = k && !sampler->raises;
+    if (!lazily) logits = penalise_all(sampler, logits);
+    if (k) find_best(logits, sampler->vocabulary, sampler->heap, k, lazily ? sampler : NULL);
+    hr_token token = k ? pick_from_heap(sampler) : pick_from_all(sampler, logits);
+    remember(sampler, token);
     return token;
+}
+
+/* ---- From sifted logits -------------------------------------------------------------------- */
+
+bool hr_sampler_can_sift(const hr_sampler *sampler) {
+    return sampler->settings.top_k && sampler->settings.top_k <= FEW_BEST && !sampler->raises;
+}
+
+/* No token that was left out is above the last of its group, and penalties only lower it. */
+bool hr_sample_sifted(hr_sampler *sampler, const hr_logprob *likely, hr_token *token) {
+    const candidate *end = likely + (size_t)hr_sift_groups(sampler->vocabulary) * HR_SIFT_DEPTH;
+    size_t k = sampler->settings.top_k;
+    empty_heap(sampler->heap, k);
+    for (const candidate *c = likely; c < end; c++)
+        offer(sampler->heap, k, *c, sampler);
+    for (const candidate *group = likely; group < end; group += HR_SIFT_DEPTH)
+        if (group[HR_SIFT_DEPTH - 1].value >= sampler->heap[0].value) return false;
+    remember(sampler, *token = pick_from_heap(sampler));
+    return true;
 }
 
 /* ---- Log-probabilities --------------------------------------------------------------------- */
 
-static int best_first(const void *left, const void *right) {
-    candidate a = *(const candidate *)left, b = *(const candidate *)right;
-    return is_worse(a, b) - is_worse(b, a);
-}
-
 float hr_logprobs(const float *logits, uint32_t vocabulary, hr_token token, hr_logprob best[],
                   size_t count) {
     candidate top;
-    find_best(logits, vocabulary, &top, 1);
+    find_best(logits, vocabulary, &top, 1, NULL);
     double mass = 0;
     for (size_t first = 0; first < vocabulary; first += BLOCK) {
         float weights[BLOCK];
@@ -259,7 +301,7 @@ float hr_logprobs(const float *logits, uint32_t vocabulary, hr_token token, hr_l
     }
     double total = top.value + log(mass);
     if (count) {
-        find_best(logits, vocabulary, best, count);
+        find_best(logits, vocabulary, best, count, NULL);
         qsort(best, count, sizeof *best, best_first);
     }
     for (size_t i = 0; i < count; i++)
@@ -307,12 +349,15 @@ hr_sampler *hr_sampler_create(const hr_sampling *sampling, uint32_t vocabulary, 
         return NULL;
     if (settings.top_p == 0) settings.top_p = 1;
     if (settings.repeat_penalty == 0) settings.repeat_penalty = 1;
-    if (settings.top_k >= vocabulary || settings.temperature == 0) settings.top_k = 0;
+    if (settings.top_k >= vocabulary) settings.top_k = 0;
+    if (settings.temperature == 0) settings.top_k = 1;
 
     hr_sampler *sampler = hr_alloc(1, sizeof *sampler, err);
     if (!sampler) return NULL;
     *sampler =
         (hr_sampler){.settings = settings, .vocabulary = vocabulary, .random = settings.seed};
+    sampler->raises = settings.repeat_penalty < 1 || settings.presence_penalty < 0 ||
+                      settings.frequency_penalty < 0;
     if (allocate(sampler, err)) return sampler;
     hr_sampler_destroy(sampler);
     return NULL;
@@ -321,16 +366,21 @@ hr_sampler *hr_sampler_create(const hr_sampling *sampling, uint32_t vocabulary, 
 bool hr_sampler_bias(hr_sampler *sampler, hr_token token, float bias, hr_error *err) {
     if (!check_range("the id of a biased token", token, 0, (double)sampler->vocabulary - 1, err) ||
         !check_range("a token's bias", bias, -1000, 1000, err) ||
-        !hr_grow(&sampler->biases, &sampler->bias_capacity, sampler->bias_count + 1,
-                 sizeof *sampler->biases, err))
+        !hr_grow(&sampler->biased, &sampler->biased_capacity, sampler->biased_count + 1,
+                 sizeof *sampler->biased, err))
         return false;
-    sampler->biases[sampler->bias_count++] = (candidate){bias, token};
+    if (!sampler->biases) sampler->biases = hr_alloc(sampler->vocabulary, sizeof(float), err);
+    if (!sampler->biases) return false;
+    sampler->biased[sampler->biased_count++] = token;
+    sampler->biases[token] += bias;
+    sampler->raises |= bias > 0;
     return true;
 }
 
 void hr_sampler_destroy(hr_sampler *sampler) {
     if (!sampler) return;
     free(sampler->biases);
+    free(sampler->biased);
     free(sampler->heap);
     free(sampler->work);
     free(sampler->counts);

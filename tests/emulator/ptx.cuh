@@ -87,9 +87,10 @@ inline uint32_t warp_max(uint32_t value) {
 
 inline uint32_t pick_bytes(uint32_t low, uint32_t high, uint32_t selector) {
     uint32_t result = 0;
-    for (int i = 0; i < 4; i++)
-        result |= (uint32_t)(((uint64_t)high << 32 | low) >> (selector >> 4 * i & 15) * 8 & 255)
-                  << 8 * i;
+    for (int i = 0; i < 4; i++, selector >>= 4) {
+        int8_t byte = (int8_t)(((uint64_t)high << 32 | low) >> (selector & 7) * 8);
+        result |= (uint32_t)(uint8_t)(selector & 8 ? byte >> 7 : byte) << 8 * i;
+    }
     return result;
 }
 

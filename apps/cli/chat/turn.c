@@ -107,7 +107,8 @@ static bool pick(void *user, const float *logits, hr_token *token) {
     turn *t = user;
     hr_conversation *c = t->c;
     double start = hr_cli_now();
-    *token = t->last = hr_engine_sample(&c->engine, t->sampler, logits);
+    hr_engine_sample(&c->engine, t->sampler, logits, token);
+    t->last = *token;
     if (!hr_reply_take(t->reply, *token, t->err)) t->failed = true;
     hr_reply_info info = HR_INIT(hr_reply_info);
     hr_reply_get_info(t->reply, &info);
@@ -127,8 +128,8 @@ static bool generate(turn *t) {
     hr_conversation *c = t->c;
     if (!t->ending && !c->settings->max_tokens) t->ending = "length";
     if (t->ending) return true;
-    hr_token next;
-    hr_step step = {sizeof step, c->session, &next, 1, pick, t};
+    hr_token next = 0;
+    hr_step step = {sizeof step, c->session, &next, 1, pick, t, t->sampler};
     bool ok = true;
     hr_engine_begin(&c->engine, &t->decode);
     pick(t, hr_session_logits(c->session), &next);

@@ -1,7 +1,8 @@
 # The CUDA back end is part of hr_backend: for real, on tests/emulator, or as a note of its absence.
 set(host answer.c card.c courier.c cuda.c pass.c queue.c sweep.c weights.c)
 set(kernels tensors.cu few_experts.cu vectors.cu attention.cu chunks.cu delta.cu draft.cu flash.cu
-            mail.cu many_experts.cu products.cu route.cu rowwise.cu sparse.cu streams.cu towers.cu)
+            flash_few.cu mail.cu many_experts.cu products.cu route.cu rowwise.cu sift.cu sparse.cu
+            streams.cu towers.cu)
 
 if(HEADRACE_CUDA STREQUAL "emulated")
   set(emulator ${PROJECT_SOURCE_DIR}/tests/emulator)

@@ -18,14 +18,23 @@ struct append_job {
     bool norm_values;
 };
 
-__device__ inline uint32_t nearest_code(const vector_format &f, float level) {
-    uint32_t code = 0;
-    for (uint32_t step = 1U << (f.bits - 1); step; step /= 2)
-        code += step * (2 * level > (float)(f.levels[code + step - 1] + f.levels[code + step]));
-    return code;
+/* Replaces a level by its code, and returns the magnitude that this stands for. */
+__device__ inline int code_level(const vector_format &f, float &x) {
+    int half = 1 << (f.bits - 1), rank = 0, magnitude = f.magnitudes[8];
+    if (f.type == HR_KV_Q8) {
+        magnitude = __float2int_rn(x);
+        x = (float)(magnitude & 255);
+        return magnitude;
+    }
+    UNROLL
+    for (int i = 1; i < 8; i++)
+        if (i < half && 2 * fabsf(x) > (float)(f.magnitudes[7 + i] + f.magnitudes[8 + i]))
+            rank = i, magnitude = f.magnitudes[8 + i];
+    x = (float)(x > 0 ? half + rank : half - 1 - rank);
+    return magnitude;
 }
 
-/* As hr_kv_encode. A thread codes eight values. */
+/* As hr_kv_encode. */
 __device__ inline void store_codes(const vector_format &f, uint8_t *entry, float *x,
                                    uint32_t size) {
     flip_and_shrink(x, size);
@@ -39,19 +48,20 @@ __device__ inline void store_codes(const vector_format &f, uint8_t *entry, float
     bool usable = is_finite(squares) && squares >= 1e-30F, whole = f.type == HR_KV_Q8;
     float gain = usable ? 127 / (whole ? largest : f.top_level * sqrtf(squares / (float)size)) : 0;
     int level_squares = 0;
+    EACH_THREAD (d, round_up(size, 8)) {
+        x[d] = usable ? x[d] * gain : 0;
+        int level = code_level(f, x[d]);
+        level_squares += level * level;
+    }
+    level_squares = block_sum(level_squares);
     EACH_THREAD (chunk, div_up(size, 8)) {
         uint64_t codes = 0;
-        for (uint32_t i = 0; i < 8 && usable; i++) {
-            float wanted = x[8 * chunk + i] * gain;
-            uint32_t code = whole ? __float2int_rn(wanted) & 255 : nearest_code(f, wanted);
-            int level = whole ? (int8_t)code : f.levels[code];
-            level_squares += level * level;
-            codes |= (uint64_t)code << i * f.bits;
-        }
+        UNROLL
+        for (uint32_t i = 0; i < 8; i++)
+            codes |= (uint64_t)(uint32_t)x[8 * chunk + i] << i * f.bits;
         for (uint32_t i = 0; i < f.bits; i++)
             entry[f.at + chunk * f.bits + i] = (uint8_t)(codes >> 8 * i);
     }
-    level_squares = block_sum(level_squares);
     if (threadIdx.x == 0)
         *(float *)(entry + f.scale_at) = usable ? sqrtf(squares / (float)level_squares)
                                          : is_finite(squares) ? 0
@@ -114,48 +124,24 @@ __global__ void __launch_bounds__(BLOCK) fill_ring(const attention_job __grid_co
 
 /* ---- Attending ----------------------------------------------------------------------------- */
 
-constexpr uint32_t TILE = WARP, KEY_LANES = BLOCK / TILE, HEADS = BLOCK / WARP, MOST_SPLITS = 128;
+constexpr uint32_t TILE = WARP, KEY_LANES = BLOCK / TILE, HEADS = SPLIT_HEADS, MOST_SPLITS = 256;
 
-/* The positions that a row attends to, numbered from 0 and cut into splits of whole tiles. */
-struct reach {
-    sight own;
-    const uint32_t *chosen; /* NULL if they follow one another */
-    uint32_t count, split_length;
-
-    __device__ reach(const attention_job &job, uint32_t row) : own(job.sight_of(row)) {
-        bool sparse = job.chosen && own.end / job.block > job.kept;
-        chosen = sparse ? job.chosen + (size_t)row * job.kept : nullptr;
-        count = sparse ? job.kept * job.block + own.end % job.block : own.end - own.first;
-        split_length = round_up(div_up(max(count, 1U), job.splits), TILE);
-    }
-    __device__ uint32_t position(const attention_job &job, uint32_t i) const {
-        if (!chosen) return own.first + i;
-        return (i / job.block < job.kept ? chosen[i / job.block] : own.end / job.block) *
-                   job.block +
-               i % job.block;
-    }
-};
-
-/* A block has one split, for up to HEADS queries that share their keys. For a tile of positions,
- * eight lanes score each key; then a warp for each query weighs the values. */
-template <int CHUNKS, bool HALVES> /* CHUNKS of a value, for each lane */
+/* For a tile of positions, eight lanes score each key; then a warp for each query weighs the
+ * values. */
+template <int CHUNKS> /* of a value, for each lane */
 __global__ void __launch_bounds__(BLOCK) attend_split(const attention_job __grid_constant__ job) {
     __shared__ float scores[2][HEADS][TILE];
     __shared__ const uint8_t *entries[2][TILE];
     let_next_start();
     const kv_cache &cache = job.cache;
-    uint32_t row = job.first_row + blockIdx.x, turns = div_up(job.group(), HEADS);
-    uint32_t kv_head = blockIdx.y / turns, chunks = div_up(cache.size, 8);
-    uint32_t first_head = kv_head * job.group() + blockIdx.y % turns * HEADS;
-    uint32_t heads = min((kv_head + 1) * job.group() - first_head, HEADS);
-    reach r(job, row);
-    uint32_t start = blockIdx.z * r.split_length, end = min(start + r.split_length, r.count);
+    split part(job);
+    uint32_t chunks = div_up(cache.size, 8), heads = part.heads, end = part.end;
     await_last();
-    if (start >= end) return;
+    if (part.start >= end) return;
 
     /* [head][half of a chunk][chunk][4], so that neighbouring lanes read different banks */
     float *queries = (float *)dynamic_shared();
-    const float *query = job.query(row, first_head + min(warp(), heads - 1));
+    const float *query = job.query(part.row, part.first_head + min(warp(), heads - 1));
     float own[8 * CHUNKS];
     UNROLL
     for (uint32_t i = 0; i < 8 * CHUNKS; i++)
@@ -167,17 +153,16 @@ __global__ void __launch_bounds__(BLOCK) attend_split(const attention_job __grid
     __syncthreads();
 
     float top = -INFINITY, sum = 0, out[CHUNKS][8] = {};
-    for (uint32_t tile = start, side = 0; tile < end; tile += TILE, side ^= 1) {
+    for (uint32_t tile = part.start, side = 0; tile < end; tile += TILE, side ^= 1) {
         uint32_t at = threadIdx.x / KEY_LANES, member = threadIdx.x % KEY_LANES;
-        const uint8_t *entry =
-            cache.entry(r.own.run, r.position(job, min(tile + at, end - 1)), kv_head);
+        const uint8_t *entry = part.entry(job, tile + at);
         prefetch(entry, cache.entry_bytes, member, KEY_LANES);
         float dots[HEADS] = {};
         for (uint32_t first = member; first < chunks; first += 4 * KEY_LANES) {
             float k[4][8];
             UNROLL
             for (uint32_t i = 0; i < 4; i++)
-                cache.key.load<HALVES>(entry, min(first + i * KEY_LANES, chunks - 1), k[i]);
+                cache.key.load(entry, min(first + i * KEY_LANES, chunks - 1), k[i]);
             UNROLL
             for (uint32_t i = 0; i < 4 * HEADS; i++) {
                 uint32_t h = i / 4, chunk = first + i % 4 * KEY_LANES;
@@ -211,8 +196,8 @@ __global__ void __launch_bounds__(BLOCK) attend_split(const attention_job __grid
             float v[8][8];
             UNROLL
             for (uint32_t i = 0; i < 8; i++)
-                cache.value.load<HALVES>(entries[side][first + i / CHUNKS],
-                                         min(i % CHUNKS * WARP + lane(), chunks - 1), v[i]);
+                cache.value.load(entries[side][first + i / CHUNKS],
+                                 min(i % CHUNKS * WARP + lane(), chunks - 1), v[i]);
             UNROLL
             for (uint32_t i = 0; i < 8; i++) {
                 float by = __shfl_sync(ALL_LANES, weight, first + i / CHUNKS);
@@ -224,7 +209,7 @@ __global__ void __launch_bounds__(BLOCK) attend_split(const attention_job __grid
     }
     if (warp() >= heads) return;
     sum = team_sum(sum);
-    float4 *partial = (float4 *)job.partial(row, first_head + warp(), blockIdx.z);
+    float4 *partial = (float4 *)part.partial(job, warp());
     UNROLL
     for (uint32_t i = 0; i < 2 * CHUNKS; i++) {
         const float *x = out[i / 2] + i % 2 * 4;
@@ -234,9 +219,14 @@ __global__ void __launch_bounds__(BLOCK) attend_split(const attention_job __grid
     if (lane() == 0) partial[2 * chunks] = {top, sum, 0, 0};
 }
 
-/* A block for each row and head. */
-__global__ void __launch_bounds__(BLOCK) combine(const attention_job __grid_constant__ job) {
+constexpr uint32_t COMBINE_THREADS = 512, LEAST_COMBINE_THREADS = HR_MAX_HEAD_SIZE / 4;
+
+/* A block for each row and head. Teams of threads share the splits, so that few loads wait for
+ * others. */
+__global__ void __launch_bounds__(COMBINE_THREADS)
+    combine(const attention_job __grid_constant__ job) {
     __shared__ float weights[MOST_SPLITS], x[HR_MAX_HEAD_SIZE];
+    __shared__ float4 sums[COMBINE_THREADS];
     let_next_start();
     uint32_t row = job.first_row + blockIdx.x, head = blockIdx.y, size = job.cache.size;
     reach r(job, row);
@@ -252,11 +242,21 @@ __global__ void __launch_bounds__(BLOCK) combine(const attention_job __grid_cons
     }
     if (threadIdx.x < splits) weights[threadIdx.x] = weight;
     __syncthreads();
+    uint32_t members = floats / 4 - 1, teams = min(blockDim.x / members, splits);
+    float4 four = {};
+#pragma unroll 16
+    for (uint32_t i = threadIdx.x / members; i < splits && threadIdx.x < teams * members;
+         i += teams) {
+        float4 more = ((const float4 *)(partials + i * floats))[threadIdx.x % members];
+        four = {four.x + weights[i] * more.x, four.y + weights[i] * more.y,
+                four.z + weights[i] * more.z, four.w + weights[i] * more.w};
+    }
+    sums[threadIdx.x] = four;
+    __syncthreads();
     EACH_THREAD (d, size) {
         float sum = 0;
-#pragma unroll 16
-        for (uint32_t split = 0; split < splits; split++)
-            sum += weights[split] * partials[split * floats + d];
+        for (uint32_t team = 0; team < teams; team++)
+            sum += ((const float *)(sums + team * members))[d];
         x[d] = sum;
     }
     if (job.cache.value.is_coded()) {
@@ -268,19 +268,16 @@ __global__ void __launch_bounds__(BLOCK) combine(const attention_job __grid_cons
             x[d] * (job.gated ? sigmoid(job.query(row, head)[size + d]) : 1);
 }
 
-uint32_t blocks_a_split(const attention_job &job) {
-    return job.cache.kv_heads * div_up(job.group(), HEADS);
-}
-
 /* Enough to fill the card at any length, so that a graph serves them all. */
 uint32_t splits_of_all_rows(const hr_cuda *cuda, const attention_job &job) {
-    return 2 * cuda->multiprocessors / blocks_a_split(job);
+    return 3 * cuda->multiprocessors / job.blocks_a_split();
 }
 
 vector_format format_for(hr_kv_type type, uint32_t size, uint32_t alignment, uint32_t *end) {
     const hr_kv_info &info = hr_kv_infos[type];
     vector_format f = {type, info.bits, *end, 0, {}, info.top_level};
-    memcpy(f.levels, info.levels, sizeof f.levels);
+    for (int i = 0, count = info.bits <= 4 ? 1 << info.bits : 0; i < count; i++)
+        f.magnitudes[8 - count / 2 + i] = (uint8_t)HR_MAX(info.levels[i], -info.levels[i]);
     f.scale_at = f.at + round_up(div_up(size, 8) * info.bits, 4);
     *end = round_up(f.scale_at + (hr_kv_is_coded(type) ? 4 : 0), alignment);
     return f;
@@ -306,7 +303,8 @@ size_t partials_needed(const hr_cuda *cuda, const attention_job &job) {
 }
 
 void combine_partials(const hr_pass *pass, const attention_job &job) {
-    launch(pass, combine, {{job.rows, job.heads}, job.splits > 1 ? BLOCK : BLOCK / 2}, job);
+    launch(pass, combine,
+           {{job.rows, job.heads}, job.splits > 1 ? COMBINE_THREADS : LEAST_COMBINE_THREADS}, job);
 }
 
 void attend_splits(const hr_pass *pass, attention_job job, uint32_t first_row, uint32_t rows) {
@@ -314,13 +312,14 @@ void attend_splits(const hr_pass *pass, attention_job job, uint32_t first_row, u
     job.first_row = first_row;
     job.rows = rows;
     job.splits = HR_MAX(HR_MIN(splits_of_all_rows(hr_cuda_of(pass), job) / rows, MOST_SPLITS), 1);
-    bool halves = job.cache.key.type == HR_KV_F16 && job.cache.value.type == HR_KV_F16;
-    launch(
-        pass,
-        job.cache.size <= 8 * WARP ? (halves ? attend_split<1, true> : attend_split<1, false>)
-                                   : (halves ? attend_split<2, true> : attend_split<2, false>),
-        {{rows, blocks_a_split(job), job.splits}, BLOCK, 4 * HEADS * round_up(job.cache.size, 8)},
-        job);
+    if (job.suits_halves())
+        attend_splits_in_halves(pass, job);
+    else
+        launch(pass, job.cache.size <= 8 * WARP ? attend_split<1> : attend_split<2>,
+               {{rows, job.blocks_a_split(), job.splits},
+                BLOCK,
+                4 * HEADS * round_up(job.cache.size, 8)},
+               job);
     combine_partials(pass, job);
 }
 

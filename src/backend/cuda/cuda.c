@@ -133,7 +133,8 @@ hr_backend *hr_cuda_backend(const hr_geometry *geometry, hr_store *store,
                                  .likeliest = hr_cuda_likeliest,
                                  .keep_wanted = hr_cuda_keep_wanted,
                                  .check = hr_cuda_check,
-                                 .fetch = hr_cuda_fetch};
+                                 .fetch = hr_cuda_fetch,
+                                 .sift = hr_cuda_sift};
     lay_out_state(cuda, options);
     if (open_parts(cuda, options, err)) return &cuda->backend;
     destroy(&cuda->backend);

@@ -188,6 +188,7 @@ void hr_cuda_add_ngrams(hr_pass *pass, const hr_ngram_features *op);
 void hr_cuda_keep_hidden(hr_pass *pass, hr_buffer rows, bool wanted_only);
 void hr_cuda_hidden_before(hr_pass *pass, hr_buffer rows, hr_buffer out);
 void hr_cuda_likeliest(hr_pass *pass, const hr_shortlist *op);
+const hr_logprob *hr_cuda_sift(hr_pass *pass, hr_buffer logits);
 
 extern const struct hr_tower_ops hr_cuda_tower_ops;
 

@@ -150,9 +150,7 @@ bool attend_tiles(const hr_pass *pass, attention_job job, uint32_t first_row, ui
     };
     while (warps && bytes() > hr_cuda_of(pass)->most_shared_bytes)
         warps /= 2;
-    if (!warps || job.chosen || job.cache.key.type == HR_KV_F32 ||
-        job.cache.value.type == HR_KV_F32)
-        return false;
+    if (!warps || job.chosen || !job.suits_halves()) return false;
     job.first_row = first_row;
     job.rows = rows;
     job.splits = 1;

@@ -10,12 +10,13 @@
 
 #include "backend/cuda/kernel.cuh"
 
-constexpr uint32_t PAGE = HR_PAGE_TOKENS;
+constexpr uint32_t PAGE = HR_PAGE_TOKENS, SPLIT_HEADS = 8, SPLIT_UNIT = 64;
 
 struct vector_format {
     hr_kv_type type;
     uint32_t bits, at, scale_at; /* in the entry */
-    int8_t levels[16];
+    uint8_t
+        magnitudes[16]; /* of the levels; the negative ones end at 7, and the others start at 8 */
     float top_level;
 
     __device__ bool is_coded() const {
@@ -34,27 +35,34 @@ struct vector_format {
             x[7] = b.w;
             return;
         }
-        uint2 bytes = type == HR_KV_Q8
-                          ? uint2{((const uint32_t *)from)[0], ((const uint32_t *)from)[1]}
-                          : look_up(from);
+        uint2 bytes = type == HR_KV_Q8 ? raised<HR_KV_Q8>(entry, chunk)
+                      : bits == 4      ? raised<HR_KV_TQ4>(entry, chunk)
+                                       : raised<HR_KV_TQ3>(entry, chunk);
         float scale = *(const float *)(entry + scale_at);
         UNROLL
         for (int i = 0; i < 8; i++)
-            x[i] = scale * (float)(int8_t)((i < 4 ? bytes.x : bytes.y) >> i % 4 * 8);
+            x[i] = scale * ((float)((i < 4 ? bytes.x : bytes.y) >> i % 4 * 8 & 255) - 128);
     }
 
-    __device__ uint2 look_up(const uint8_t *from) const {
-        uint32_t nibbles = 0;
-        if (bits == 4) {
-            nibbles = *(const uint32_t *)from;
-        } else {
-            uint32_t codes = from[0] | from[1] << 8 | (bits == 3 ? from[2] << 16 : 0);
-            UNROLL
-            for (uint32_t i = 0; i < 8; i++)
-                nibbles |= (codes >> i * bits & ((1 << bits) - 1)) << 4 * i;
-        }
-        const uint32_t(&words)[4] = *(const uint32_t(*)[4])levels;
-        return {::look_up(words, nibbles), ::look_up(words, nibbles >> 16)};
+    /* A chunk's levels plus 128, a byte each. TQ3 stands for TQ2 too. */
+    template <hr_kv_type TYPE> __device__ uint2 raised(const uint8_t *entry, uint32_t chunk) const {
+        constexpr uint32_t RAISE = 0x80808080;
+        const uint32_t *words = (const uint32_t *)(entry + at);
+        if (TYPE == HR_KV_Q8) return {words[2 * chunk] ^ RAISE, words[2 * chunk + 1] ^ RAISE};
+        uint32_t below = TYPE == HR_KV_TQ4 ? words[chunk] : spread(entry + at + chunk * bits);
+        uint32_t above = below ^ 0x88888888;
+        const uint32_t *m = (const uint32_t *)magnitudes;
+        return {RAISE + pick_bytes(m[2], m[3], above) - pick_bytes(m[0], m[1], below),
+                RAISE + pick_bytes(m[2], m[3], above >> 16) - pick_bytes(m[0], m[1], below >> 16)};
+    }
+
+    /* Eight codes of two or three bits, as places among the magnitudes. */
+    __device__ uint32_t spread(const uint8_t *from) const {
+        uint32_t codes = from[0] | from[1] << 8 | from[bits - 1] << 16, nibbles = 0;
+        UNROLL
+        for (uint32_t i = 0; i < 8; i++)
+            nibbles |= (codes >> i * bits & ((1 << bits) - 1)) << 4 * i;
+        return nibbles + (8 - (1 << bits) / 2) * 0x11111111;
     }
 };
 
@@ -114,6 +122,12 @@ struct attention_job {
     __host__ __device__ uint32_t group() const {
         return heads / cache.kv_heads;
     }
+    __host__ __device__ uint32_t blocks_a_split() const {
+        return cache.kv_heads * div_up(group(), SPLIT_HEADS);
+    }
+    bool suits_halves() const {
+        return cache.key.type != HR_KV_F32 && cache.value.type != HR_KV_F32;
+    }
     __device__ float *query(uint32_t row, uint32_t head) const {
         return row_of(q, row) + head * cache.size * (gated ? 2 : 1);
     }
@@ -131,9 +145,50 @@ struct attention_job {
     }
 };
 
+/* The positions that a row attends to, numbered from 0 and cut into splits. */
+struct reach {
+    sight seen;
+    const uint32_t *chosen; /* NULL if they follow one another */
+    uint32_t count, split_length;
+
+    __device__ reach(const attention_job &job, uint32_t row) : seen(job.sight_of(row)) {
+        bool sparse = job.chosen && seen.end / job.block > job.kept;
+        chosen = sparse ? job.chosen + (size_t)row * job.kept : nullptr;
+        count = sparse ? job.kept * job.block + seen.end % job.block : seen.end - seen.first;
+        split_length = round_up(div_up(max(count, 1U), job.splits), SPLIT_UNIT);
+    }
+    __device__ uint32_t position(const attention_job &job, uint32_t i) const {
+        if (!chosen) return seen.first + i;
+        return (i / job.block < job.kept ? chosen[i / job.block] : seen.end / job.block) *
+                   job.block +
+               i % job.block;
+    }
+};
+
+/* A block's work, in a grid of rows, heads and splits: a few queries that share their keys. */
+struct split : reach {
+    uint32_t row, kv_head, first_head, heads, start, end;
+
+    __device__ explicit split(const attention_job &job) : reach(job, job.first_row + blockIdx.x) {
+        uint32_t turns = div_up(job.group(), SPLIT_HEADS);
+        row = job.first_row + blockIdx.x, kv_head = blockIdx.y / turns;
+        first_head = kv_head * job.group() + blockIdx.y % turns * SPLIT_HEADS;
+        heads = min((kv_head + 1) * job.group() - first_head, SPLIT_HEADS);
+        start = blockIdx.z * split_length, end = min(start + split_length, count);
+    }
+    /* Past the end, the last. */
+    __device__ const uint8_t *entry(const attention_job &job, uint32_t i) const {
+        return job.cache.entry(seen.run, position(job, min(i, end - 1)), kv_head);
+    }
+    __device__ float *partial(const attention_job &job, uint32_t head) const {
+        return job.partial(row, first_head + head, blockIdx.z);
+    }
+};
+
 /* For a job whose queries are ready and whose entries are in place. */
 size_t partials_needed(const hr_cuda *cuda, const attention_job &job);
 void attend_splits(const hr_pass *pass, attention_job job, uint32_t first_row, uint32_t rows);
+void attend_splits_in_halves(const hr_pass *pass, const attention_job &job);
 /* The rows are one run's. False, with nothing done, if the card cannot do that for this shape. */
 bool attend_tiles(const hr_pass *pass, attention_job job, uint32_t first_row, uint32_t rows);
 void combine_partials(const hr_pass *pass, const attention_job &job);
@@ -185,15 +240,26 @@ __device__ inline void flip_and_shrink(float *x, uint32_t size) {
         uint64_t bits = HR_KV_SIGN_SEED;
         for (uint32_t word = 0; word <= i / 32; word++)
             bits = bits * HR_KV_SIGN_FACTOR + HR_KV_SIGN_STEP;
-        x[i] *= (bits >> (32 + i % 32) & 1 ? -1 : 1) / sqrtf((float)(size & -size));
+        x[i] *= (bits >> (32 + i % 32) & 1 ? -1 : 1) * rsqrtf((float)(size & -size));
     }
     __syncthreads();
 }
 
 __device__ inline void hadamard(float *x, uint32_t size) {
-    for (uint32_t gap = 1; gap < (size & -size); gap *= 2) {
+    uint32_t group = size & -size;
+    EACH_THREAD (i, round_up(size, WARP)) {
+        float own = i < size ? x[i] : 0;
+        UNROLL
+        for (uint32_t gap = 1; gap < WARP; gap *= 2) {
+            float other = __shfl_xor_sync(ALL_LANES, own, gap);
+            if (gap < group) own = i & gap ? other - own : own + other;
+        }
+        if (i < size) x[i] = own;
+    }
+    __syncthreads();
+    for (uint32_t gap = WARP; gap < group; gap *= 2) {
         EACH_THREAD (pair, size / 2) {
-            uint32_t i = pair / gap * 2 * gap + pair % gap;
+            uint32_t i = 2 * pair - (pair & (gap - 1));
             float a = x[i], b = x[i + gap];
             x[i] = a + b, x[i + gap] = a - b;
         }

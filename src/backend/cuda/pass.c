@@ -72,7 +72,7 @@ const float *hr_cuda_fetch(hr_pass *pass, hr_buffer rows) {
     if (!hr_pass_live(pass)) return NULL;
     hr_cuda_check_now(pass);
     hr_pass_enter(pass, HR_PHASE_CARD);
-    receive(cuda, rows.address, (size_t)rows.rows * rows.width * sizeof(float));
+    receive(cuda, rows.address, hr_buffer_bytes(rows));
     return hr_cuda_wait(pass) ? (const float *)cuda->results : NULL;
 }
 

@@ -95,7 +95,8 @@ share share_for(const product &work, uint32_t inputs, uint32_t rows) {
 void multiply_vectors(const hr_pass *pass, const product_input &input, const product *list,
                       size_t count) {
     hr_cuda *cuda = hr_cuda_of(pass);
-    uint32_t inputs = input.rows.rows == 1 ? 1 : SEVERAL, turns = div_up(input.rows.rows, inputs);
+    uint32_t inputs = input.rows.rows <= 2 ? input.rows.rows : SEVERAL,
+             turns = div_up(input.rows.rows, inputs);
     vector_job job = {input, {0, UINT32_MAX, UINT32_MAX, UINT32_MAX}, {}, cuda->fault, 0};
     if (input.norm && cuda->unchecked.address == input.rows.address &&
         cuda->unchecked.rows == input.rows.rows) {
@@ -114,6 +115,9 @@ void multiply_vectors(const hr_pass *pass, const product_input &input, const pro
         blocks += div_up(s.part.m.rows, s.block_rows);
         bytes = HR_MAX(bytes, inputs * s.part.staged_bytes);
     }
-    launch(pass, inputs == 1 ? project_vectors<1> : project_vectors<SEVERAL>,
+    launch(pass,
+           inputs == 1   ? project_vectors<1>
+           : inputs == 2 ? project_vectors<2>
+                         : project_vectors<SEVERAL>,
            {{blocks, turns}, WIDE_THREADS, bytes}, job);
 }

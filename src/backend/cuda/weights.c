@@ -103,20 +103,17 @@ void hr_cuda_on_cpu(hr_pass *pass, hr_cpu_work_fn *work, void *user) {
     if (hr_pass_live(pass)) pass->error = on_cpu.error;
 }
 
-static size_t bytes_of(hr_buffer rows) {
-    return (size_t)rows.rows * rows.width * sizeof(float);
-}
-
 static hr_buffer bring_down(hr_pass *pass, hr_pass *on_cpu, hr_buffer rows) {
     hr_buffer here = hr_pass_buffer(on_cpu, rows.rows, rows.width);
     if (hr_pass_live(on_cpu))
-        hr_cuda_download(pass->backend, here.address, rows.address, bytes_of(rows), &on_cpu->error);
+        hr_cuda_download(pass->backend, here.address, rows.address, hr_buffer_bytes(rows),
+                         &on_cpu->error);
     return here;
 }
 
 static void send_up(hr_pass *pass, const hr_pass *on_cpu, hr_buffer to, hr_buffer rows) {
     if (hr_pass_live(on_cpu))
-        hr_cuda_upload(pass->backend, to.address, rows.address, bytes_of(rows));
+        hr_cuda_upload(pass->backend, to.address, rows.address, hr_buffer_bytes(rows));
 }
 
 typedef struct projection_job {
@@ -175,14 +172,14 @@ static void read_rows(hr_pass *pass, hr_pass *on_cpu, void *user) {
     const rows_job *job = user;
     hr_cuda *cuda = hr_cuda_of(pass);
     on_cpu->batch = job->batch;
-    hr_buffer staged = {on_cpu->workspace ? hr_cuda_stage(cuda, bytes_of(job->out)) : NULL,
+    hr_buffer staged = {on_cpu->workspace ? hr_cuda_stage(cuda, hr_buffer_bytes(job->out)) : NULL,
                         job->out.rows, job->out.width};
     if (job->table)
         on_cpu->backend->embed(on_cpu, job->table, job->scale, staged);
     else
         on_cpu->backend->read_ngrams(on_cpu, job->shape, staged);
     if (hr_pass_live(on_cpu))
-        hr_cuda_send(cuda, job->out.address, staged.address, bytes_of(staged));
+        hr_cuda_send(cuda, job->out.address, staged.address, hr_buffer_bytes(staged));
 }
 
 static uint32_t rows_at_a_time(hr_buffer out) {

@@ -28,12 +28,19 @@ static void filter_free(hr_reply *reply, const float *logits, uint32_t vocabular
         set_logit(reply->filtered, vocabulary, lexicon->stops[i], -INFINITY);
 }
 
+static bool is_tempted(const hr_reply *reply) {
+    return json_array_size(reply->tools) && !reply->may_call;
+}
+
+bool hr_reply_has_filter(const hr_reply *reply) {
+    return reply->grammar || reply->reasoning_limit < UINT32_MAX || is_tempted(reply);
+}
+
 const float *hr_reply_filter(hr_reply *reply, const float *logits, uint32_t vocabulary,
                              hr_error *err) {
     bool reasoning = reply->part == HR_IN_REASONING;
     bool overdue = reasoning && reply->info.reasoning_tokens >= reply->reasoning_limit;
-    bool tempted = json_array_size(reply->tools) && !reply->may_call;
-    if (reply->info.ending || !(reply->grammar || overdue || tempted)) return logits;
+    if (reply->info.ending || !(reply->grammar || overdue || is_tempted(reply))) return logits;
     if (!hr_grow(&reply->filtered, &reply->filtered_capacity, vocabulary, sizeof *logits, err))
         return NULL;
     if (overdue) {

@@ -2,6 +2,7 @@
  * what it shows must agree. */
 #include "backend/backend.h"
 #include "backend/samples.h"
+#include "backend/sift.h"
 #include "store/lift.h"
 
 enum { SKIPPED = 77, SESSIONS = 2, MOST_ROWS = 330, MOST_LOANS = 64 };
@@ -228,7 +229,7 @@ static void run_products(side *s, const trial *t) {
 }
 
 static void every_type_multiplies(void **state) {
-    static const uint32_t rows[] = {1, 3, 8, 17, 70};
+    static const uint32_t rows[] = {1, 3, 8, 17, 70, 2};
     (void)state;
     trial t = plain_trial();
     for (hr_type type = 0; type < HR_TYPE_COUNT; type++)
@@ -345,6 +346,33 @@ static void the_likeliest_token(void **state) {
     compare(run_shortlist, &t, 1e-3); /* the CPU leaves the least likely out of its sum */
 }
 
+static void sifting_keeps_the_largest(void **state) {
+    static const uint32_t widths[] = {100, 3001, 140000};
+    static side s;
+    (void)state;
+    trial t = plain_trial();
+    open_side(&s, &t, true);
+    for (const uint32_t *width = widths; width < widths + HR_COUNT(widths); width++) {
+        begin(&s, 2, 0, 0);
+        hr_buffer logits = noise(&s, 2, *width);
+        s.shown_count = 0;
+        show(&s, logits);
+        size_t count = (size_t)hr_sift_groups(*width) * HR_SIFT_DEPTH;
+        const hr_logprob *got = s.backend->sift(&s.pass, logits);
+        for (size_t row = 0; row < logits.rows; row++, got += count) {
+            hr_logprob *wanted = plain_sift(s.shown + row * *width, *width);
+            for (size_t i = 0; i < count; i++) {
+                assert_true(got[i].value == wanted[i].value);
+                if (wanted[i].value > -INFINITY) assert_int_equal(got[i].token, wanted[i].token);
+            }
+            free(wanted);
+        }
+        finish(&s);
+    }
+    close_side(&s);
+    free(s.shown);
+}
+
 /* ---- Mixers -------------------------------------------------------------------------------- */
 
 static void run_attention(side *s, const trial *t) {
@@ -407,7 +435,7 @@ static void attention_of_any_shape(void **state) {
 static void attention_to_codes(void **state) {
     (void)state;
     for (hr_kv_type type = HR_KV_Q8; type < HR_KV_TYPES; type++) {
-        trial t = attention_trial(4, 2, 64, type == HR_KV_TQ3 ? 40 : 0);
+        trial t = attention_trial(4, 2, type == HR_KV_TQ4 ? 256 : 64, type == HR_KV_TQ3 ? 40 : 0);
         t.options.kv = (hr_kv_types){type == HR_KV_TQ2 ? HR_KV_F16 : type, type};
         compare(run_attention, &t, BYTES);
     }
@@ -418,8 +446,8 @@ static void sparse_attention(void **state) {
     for (uint32_t block = 2; block <= 8; block *= 2) {
         trial t = attention_trial(4, 2, 32, 0);
         t.geometry.index = (hr_index_shape){block == 2 ? 5 : 2, 24, block, 48 / block};
-        t.options.kv.keys = t.options.kv.values = HR_KV_F32;
-        compare(run_attention, &t, FLOATS);
+        t.options.kv.keys = t.options.kv.values = block == 8 ? HR_KV_F16 : HR_KV_F32;
+        compare(run_attention, &t, block == 8 ? HALVES : FLOATS);
     }
 }
 
@@ -506,11 +534,17 @@ static void experts_in_each_tier(void **state) {
 
 int main(int count, char **words) {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(every_type_multiplies), cmocka_unit_test(inputs_wider_than_a_chunk),
-        cmocka_unit_test(rows_and_streams),      cmocka_unit_test(ngrams_and_hidden_rows),
-        cmocka_unit_test(the_likeliest_token),   cmocka_unit_test(attention_of_any_shape),
-        cmocka_unit_test(attention_to_codes),    cmocka_unit_test(sparse_attention),
-        cmocka_unit_test(the_delta_net),         cmocka_unit_test(experts_in_each_tier),
+        cmocka_unit_test(every_type_multiplies),
+        cmocka_unit_test(inputs_wider_than_a_chunk),
+        cmocka_unit_test(rows_and_streams),
+        cmocka_unit_test(ngrams_and_hidden_rows),
+        cmocka_unit_test(the_likeliest_token),
+        cmocka_unit_test(attention_of_any_shape),
+        cmocka_unit_test(attention_to_codes),
+        cmocka_unit_test(sparse_attention),
+        cmocka_unit_test(the_delta_net),
+        cmocka_unit_test(experts_in_each_tier),
+        cmocka_unit_test(sifting_keeps_the_largest),
     };
     if (count > 1) cmocka_set_test_filter(words[1]);
     source = hr_source_open(FIXTURES "/models/qwen3_5_moe/model.gguf", &err);

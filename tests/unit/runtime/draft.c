@@ -81,7 +81,8 @@ static void read_along(hr_model *model, reader readers[SESSIONS]) {
             if (round == 9) assert_ok(hr_session_checkpoint(session, &err), err);
             if (round == 14) hr_session_rewind(session, r->picked -= 2);
             if (r->picked < LENGTH)
-                steps[count++] = (hr_step){sizeof *steps, session, r->text + r->picked, 1, pick, r};
+                steps[count++] =
+                    (hr_step){sizeof *steps, session, r->text + r->picked, 1, pick, r, NULL};
         }
         assert_ok(hr_sessions_step(steps, count, &err), err);
     }
@@ -132,7 +133,7 @@ static void assert_guesses(hr_model *model, const char *reference) {
     for (char text[64], *rest; fgets(text, sizeof text, lines); line++) {
         tokens[count++] = (hr_token)strtol(text, &rest, 10);
         if (line % 5 == 3) continue;
-        hr_step step = {sizeof step, session, tokens, count, pick_nothing, NULL};
+        hr_step step = {sizeof step, session, tokens, count, pick_nothing, NULL, NULL};
         assert_ok(hr_sessions_step(&step, 1, &err), err);
         for (size_t i = 0; count == 1 && *rest != '\n' && i < 2; i++)
             assert_int_equal(session->tokens[session->length + i], strtol(rest, &rest, 10));

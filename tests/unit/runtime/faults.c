@@ -98,7 +98,7 @@ static bool pick(void *user, const float *logits, hr_token *token) {
 }
 
 static bool decode(life *l) {
-    hr_step one = {sizeof one, l->session, prompt + PROMPT - 1, 1, pick, l};
+    hr_step one = {sizeof one, l->session, prompt + PROMPT - 1, 1, pick, l, NULL};
     return hr_sessions_step(&one, 1, &l->err);
 }
 

@@ -216,7 +216,7 @@ static void a_drafted_reply_is_reused(void **state) {
     read_prompt(r, session, &prompt, prompt.count);
     assert_ok(hr_prefix_cache_remember(r->cache, session, &r->err), r->err);
     for (script s = {&reply, prompt.count + 1}; s.next < reply.count;) {
-        hr_step step = {sizeof step, session, &reply.tokens[s.next - 1], 1, pick, &s};
+        hr_step step = {sizeof step, session, &reply.tokens[s.next - 1], 1, pick, &s, NULL};
         assert_ok(hr_sessions_step(&step, 1, &r->err), r->err);
     }
     assert_true(r->model->drafting.accepted &&

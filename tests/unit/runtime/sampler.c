@@ -1,7 +1,8 @@
 /* The sampler against a plain version that sorts the whole vocabulary. */
 #include "unit.h"
 
-#include "base/base.h"
+#include "backend/sift.h"
+#include "runtime/sampler.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -286,6 +287,62 @@ static void logprobs_are_a_plain_log_softmax(void **state) {
     }
 }
 
+/* Every fifth row crowds its likeliest tokens into one group, and every seventh has many ties. */
+static size_t count_sifted(hr_sampling sampling, size_t vocabulary, size_t rows) {
+    hr_sampler *plain = create(sampling, vocabulary), *sifting = create(sampling, vocabulary);
+    assert_true(hr_sampler_bias(plain, 5, -3, NULL) && hr_sampler_bias(sifting, 5, -3, NULL));
+    assert_true(hr_sampler_can_sift(sifting));
+    uint64_t seed = 1;
+    size_t decided = 0;
+    for (size_t row = 0; row < rows; row++) {
+        float *logits = random_logits(vocabulary, 1, &seed);
+        for (size_t i = 0; i < vocabulary; i++) {
+            logits[i] += row % 5 == 0 && i % hr_sift_groups(vocabulary) == 5 ? 3.0F : 0;
+            if (row % 7 == 0) logits[i] = roundf(logits[i]);
+        }
+        hr_logprob *likely = plain_sift(logits, vocabulary);
+        hr_token token;
+        if (hr_sample_sifted(sifting, likely, &token))
+            decided++;
+        else
+            token = hr_sample(sifting, logits);
+        assert_int_equal(token, hr_sample(plain, logits));
+        free(likely);
+        free(logits);
+    }
+    hr_sampler_destroy(plain);
+    hr_sampler_destroy(sifting);
+    return decided;
+}
+
+static void sifted_logits_give_the_same_tokens(void **state) {
+    (void)state;
+    hr_sampling wide = {.temperature = 1, .top_k = 40, .top_p = 0.9F, .seed = 3};
+    hr_sampling penalised = {.temperature = 2,
+                             .top_k = 4,
+                             .repeat_penalty = 1.5F,
+                             .presence_penalty = 1,
+                             .penalty_window = 150};
+    assert_in_range(count_sifted(wide, MAX_VOCABULARY, 300), 200, 240);
+    assert_in_range(count_sifted(penalised, MAX_VOCABULARY, 300), 230, 299);
+    assert_in_range(count_sifted((hr_sampling){.frequency_penalty = 2}, MAX_VOCABULARY, 300), 230,
+                    300);
+    assert_int_equal(count_sifted(wide, 90, 300), 300);
+}
+
+static void a_sampler_that_may_need_any_token_does_not_sift(void **state) {
+    static const hr_sampling cases[] = {{.temperature = 1},        {.temperature = 1, .top_k = 500},
+                                        {.repeat_penalty = 0.9F},  {.presence_penalty = -1},
+                                        {.frequency_penalty = -1}, {.seed = 1}};
+    (void)state;
+    for (size_t i = 0; i < HR_COUNT(cases); i++) {
+        hr_sampler *sampler = create(cases[i], MAX_VOCABULARY);
+        if (cases[i].seed) assert_true(hr_sampler_bias(sampler, 1, 1, NULL));
+        assert_false(hr_sampler_can_sift(sampler));
+        hr_sampler_destroy(sampler);
+    }
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(draws_follow_the_plain_distribution),
@@ -296,6 +353,8 @@ int main(void) {
         cmocka_unit_test(values_out_of_range_are_refused_by_name),
         cmocka_unit_test(biases_add_up_and_come_before_the_penalties),
         cmocka_unit_test(logprobs_are_a_plain_log_softmax),
+        cmocka_unit_test(sifted_logits_give_the_same_tokens),
+        cmocka_unit_test(a_sampler_that_may_need_any_token_does_not_sift),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -103,7 +103,8 @@ __device__ inline uint32_t warp_max(uint32_t value) {
 #endif
 }
 
-/* __byte_perm, without its masking: no nibble of the selector's low half may pass 7. */
+/* __byte_perm, without its masking: a nibble of the selector that passes 7 gives its byte's sign,
+ * as 0 or 255. */
 __device__ inline uint32_t pick_bytes(uint32_t low, uint32_t high, uint32_t selector) {
     uint32_t result;
     asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(selector));
