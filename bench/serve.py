@@ -111,7 +111,11 @@ def main() -> None:
                 ("llama-server, one stream", lambda: rate(peer, 1, limit), "one stream"),
                 ("llama-server, four streams", lambda: rate(peer, TOGETHER, limit), "four streams"),
             ]
-        rounds = [{name: measure() for name, measure, _ in rows} for _ in range(args.reps)]
+        rounds: list[dict[str, float]] = [{} for _ in range(args.reps)]
+        for turn, each in enumerate(rounds, 1):
+            for name, measure, _ in rows:
+                each[name] = measure()
+                print(f"run {turn}: {name}: {each[name]:.1f}", file=sys.stderr)
 
     for name, _, base in rows:
         rates = [each[name] for each in rounds]

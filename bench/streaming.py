@@ -14,12 +14,17 @@ from typing import Any
 from programs import add_headrace_options, headrace
 
 Settings = dict[str, tuple[object, ...]]
+RESIDENT = "fewer experts, all in RAM"
 
 
 def take_turns(args: argparse.Namespace, stage: str, settings: Settings, *work: Any) -> Any:
     """For each setting, the report of its run of median speed."""
+    twin = argparse.Namespace(**vars(args) | {"model": args.resident})
     turns = [
-        {name: headrace(args, *work, *words) for name, words in settings.items()}
+        {
+            name: headrace(twin if name == RESIDENT else args, *work, *words)
+            for name, words in settings.items()
+        }
         for _ in range(args.runs)
     ]
     return {
@@ -44,7 +49,10 @@ def techniques(args: argparse.Namespace) -> None:
     }
     if args.pack:
         settings["look-ahead and a pack"] = ("--pack", args.pack)
-    work = "--raw", "-p", "a", "-n", args.tokens, "--temp", 0, "--draft", "off", "--mem", args.mem
+    settings = {name: ("--mem", args.mem, *words) for name, words in settings.items()}
+    if args.resident:
+        settings[RESIDENT] = ()
+    work = "--raw", "-p", "a", "-n", args.tokens, "--temp", 0, "--draft", "off"
     reports = take_turns(args, "decode", settings, "run", *work)
     print("| Setting | Tokens a second | Hit rate | Read a token | Waiting for the disk |")
     print("|---|---|---|---|---|")
@@ -56,6 +64,10 @@ def techniques(args: argparse.Namespace) -> None:
     disk = max(headrace(args, "inspect")["disk_bytes_s"] for _ in range(3))
     reading = 1000 * lru["decode_disk_bytes"] / lru["decode_tokens"] / disk
     print(f"\nLRU's misses take {reading:.1f} ms a token at {disk / 1e9:.1f} GB/s")
+    if args.resident:
+        limit = min(1000 / reading, reports[RESIDENT]["decode_tok_s"])
+        share = reports["and look-ahead"]["decode_tok_s"] / limit
+        print(f"The limit is {limit:.2f} tokens a second; with look-ahead we reach {share:.0%}")
 
 
 def bias(args: argparse.Namespace) -> None:
@@ -98,6 +110,9 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=192)
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--pack", type=Path, help="from 'headrace pack'")
+    parser.add_argument(
+        "--resident", type=Path, help="the same model with so few experts that it fits"
+    )
     parser.add_argument("--biases", type=float, nargs="+", default=[0.25, 0.5, 1, 2, 4])
     add_headrace_options(parser)
     args = parser.parse_args()

@@ -1,10 +1,11 @@
-"""Trains a tiny Qwen3.5-MoE with an MTP head on one core, for figures that need learnt weights.
+"""Trains a tiny Qwen3.5-MoE with an MTP head, for figures that need learnt weights.
 
     bible -f Gen1:1-Rev22:21 > kjv.txt
     bench/train_tiny.py kjv.txt models
 
 That is the King James Bible, which is in the public domain, from Debian's bible-kjv. The model is
 written to models/trained, beside calibration.txt and unseen.txt; it is trained on neither.
+The default size suits one core, and `--device cuda --layers 12 --width 512 --windows 32` a card.
 """
 
 import argparse
@@ -22,7 +23,7 @@ from torch.nn import functional
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.models.qwen3_5_moe import modeling_qwen3_5_moe as qwen
 
-WINDOW, WINDOWS_A_STEP = 256, 6
+WINDOW = 256
 DRAFT_SHARE, BALANCE_SHARE = 0.4, 0.01  # of the loss
 CONTROLS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 TEMPLATE = "{% for turn in messages %}{{ turn.content }}\n{% endfor %}"
@@ -32,25 +33,18 @@ CONFIG: dict[str, Any] = {
     "vocab_size": 1024,
     "eos_token_id": 0,
     "hidden_act": "silu",
-    "hidden_size": 256,
     "max_position_embeddings": 4096,
     "rms_norm_eps": 1e-6,
     "tie_word_embeddings": True,
-    "num_hidden_layers": 3,
     "mtp_num_hidden_layers": 1,
     "full_attention_interval": 3,
-    "num_attention_heads": 2,
     "num_key_value_heads": 1,
     "head_dim": 64,
-    "linear_num_key_heads": 1,
-    "linear_num_value_heads": 2,
     "linear_key_head_dim": 64,
     "linear_value_head_dim": 64,
     "linear_conv_kernel_dim": 4,
     "num_experts": 16,
     "num_experts_per_tok": 4,
-    "moe_intermediate_size": 64,
-    "shared_expert_intermediate_size": 64,
     "rope_parameters": {
         "rope_type": "default",
         "rope_theta": 10000.0,
@@ -59,6 +53,18 @@ CONFIG: dict[str, Any] = {
         "mrope_interleaved": True,
     },
 }
+
+
+def config_for(layers: int, width: int) -> dict[str, Any]:
+    return CONFIG | {
+        "num_hidden_layers": layers,
+        "hidden_size": width,
+        "num_attention_heads": width // 128,
+        "linear_num_key_heads": width // 256,
+        "linear_num_value_heads": width // 128,
+        "moe_intermediate_size": width // 4,
+        "shared_expert_intermediate_size": width // 4,
+    }
 
 
 def split_text(text: str) -> tuple[str, str, str]:
@@ -106,9 +112,10 @@ def sorted_experts(experts: Any, x: Tensor, ids: Tensor, weights: Tensor) -> Ten
 class Model(nn.Module):  # type: ignore[misc]  # torch is not installed for the linters
     """The trunk and the head, whose attributes carry the names of Qwen's files."""
 
-    def __init__(self) -> None:
+    def __init__(self, settings: dict[str, Any]) -> None:
         super().__init__()
-        config = AutoConfig.for_model(**json.loads(json.dumps(CONFIG)))
+        self.settings = settings
+        config = AutoConfig.for_model(**json.loads(json.dumps(settings)))
         self.model: Any = AutoModelForCausalLM.from_config(config, attn_implementation="sdpa").model
         width = config.hidden_size
         self.mtp: Any = nn.Module()
@@ -140,7 +147,7 @@ class Model(nn.Module):  # type: ignore[misc]  # torch is not installed for the 
         hidden = self.model(input_ids=tokens, use_cache=False).last_hidden_state
         embedded = self.mtp.pre_fc_norm_embedding(table(tokens[:, 1:]))
         x = self.mtp.fc(torch.cat([embedded, self.mtp.pre_fc_norm_hidden(hidden[:, :-1])], -1))
-        positions = torch.arange(1, tokens.shape[1]).expand(3, len(tokens), -1)
+        positions = torch.arange(1, tokens.shape[1], device=x.device).expand(3, len(tokens), -1)
         x = self.mtp.layers[0](x, self.model.rotary_emb(x, positions))
         return hidden @ table.weight.T, self.mtp.norm(x) @ table.weight.T
 
@@ -156,7 +163,7 @@ def orthogonal(update: Tensor) -> Tensor:
     return x.mT if tall else x
 
 
-def train(model: Model, tokens: Tensor, seconds: float) -> None:
+def train(model: Model, tokens: Tensor, windows: int, seconds: float) -> None:
     """The schedule follows CPU time, so the run ends on time on any machine."""
     named = dict(model.named_parameters())
     matrices = [p for name, p in named.items() if re.search("proj|fc.w", name) and p.shape[-2] > 16]
@@ -166,7 +173,7 @@ def train(model: Model, tokens: Tensor, seconds: float) -> None:
     start, step = time.process_time(), 0
     while (spent := (time.process_time() - start) / seconds) < 1:
         step += 1
-        starts = torch.randint(len(tokens) - WINDOW, (WINDOWS_A_STEP, 1))
+        starts = torch.randint(len(tokens) - WINDOW, (windows, 1))
         batch = tokens[starts + torch.arange(WINDOW + 1)]
         logits, drafts = model(batch[:, :-1])
         loss = functional.cross_entropy(logits.flatten(0, 1), batch[:, 1:].flatten())
@@ -199,7 +206,7 @@ def report(model: Model, tokens: Tensor) -> None:
 
 def save(model: Model, tokenizer: Any, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    weights = {name: tensor.bfloat16() for name, tensor in model.state_dict().items()}
+    weights = {name: tensor.bfloat16().cpu() for name, tensor in model.state_dict().items()}
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
     tokenizer.save(str(folder / "tokenizer.json"))
     settings = {
@@ -208,7 +215,8 @@ def save(model: Model, tokenizer: Any, folder: Path) -> None:
         "chat_template": TEMPLATE,
     }
     (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=1))
-    (folder / "config.json").write_text(json.dumps(CONFIG | {"torch_dtype": "bfloat16"}, indent=1))
+    config = model.settings | {"torch_dtype": "bfloat16"}
+    (folder / "config.json").write_text(json.dumps(config, indent=1))
 
 
 def main() -> None:
@@ -218,7 +226,12 @@ def main() -> None:
     parser.add_argument("text", type=Path)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--minutes", type=float, default=11, help="of CPU time")
+    parser.add_argument("--layers", type=int, default=3)
+    parser.add_argument("--width", type=int, default=256, help="a multiple of 256")
+    parser.add_argument("--windows", type=int, default=6, help=f"of {WINDOW} tokens, in a step")
+    parser.add_argument("--device", default="cpu")
     args = parser.parse_args()
+    torch.backends.cuda.matmul.allow_tf32 = True
     torch.manual_seed(0)
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)
@@ -228,10 +241,13 @@ def main() -> None:
     (args.folder / "calibration.txt").write_text(calibration)
     (args.folder / "unseen.txt").write_text(unseen)
     tokenizer = train_tokenizer(training)
-    model = Model()
-    train(model, torch.tensor(tokenizer.encode(training).ids), args.minutes * 60)
+    model = Model(config_for(args.layers, args.width)).to(args.device)
+    learnt, tested = (
+        torch.tensor(tokenizer.encode(text).ids, device=args.device) for text in (training, unseen)
+    )
+    train(model, learnt, args.windows, args.minutes * 60)
     save(model, tokenizer, args.folder / "trained")
-    report(model, torch.tensor(tokenizer.encode(unseen).ids))
+    report(model, tested)
 
 
 if __name__ == "__main__":
