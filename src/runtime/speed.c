@@ -48,9 +48,13 @@ static bool measure_disk(hr_model *model, uint8_t *memory, size_t bytes, double 
     return true;
 }
 
-static size_t past_the_caches(void) {
+/* Far more than the caches hold, unless the model is smaller and would enjoy them too. */
+static size_t sample_bytes(const hr_model *model) {
     long last_level = sysconf(_SC_LEVEL3_CACHE_SIZE);
-    return HR_MAX(HR_GIB / 2, 8 * (size_t)HR_MAX(last_level, 0));
+    size_t weights =
+        hr_weights_file_bytes(&model->store.weights) + hr_cache_get_sizes(model->store.cache).files;
+    return HR_MIN(HR_MAX(HR_GIB / 2, 8 * (size_t)HR_MAX(last_level, 0)),
+                  hr_round_up(weights + 1, 8 * HR_MIB));
 }
 
 /* Raises *ram to the best rate that it sees. */
@@ -149,7 +153,7 @@ bool hr_model_measure_speed(hr_model *model, hr_speed *speed, hr_error *err) {
     hr_store *store = &model->store;
     size_t room =
         model->loaded ? hr_store_lendable(store) : model->plan.pool + model->needs.weights;
-    room = HR_MAX(HR_MIN(room / HR_MIB * HR_MIB, past_the_caches()), 2 * HR_MIB);
+    room = HR_MAX(HR_MIN(room / HR_MIB * HR_MIB, sample_bytes(model)), 2 * HR_MIB);
     uint8_t *memory = model->loaded ? hr_store_borrow(store, room, err) : hr_pages_map(room, err);
     if (!memory) return false;
     hr_speed all = {.size = sizeof all, .hit_rate = 1};
