@@ -1,7 +1,8 @@
 """Repeats every comparison of speed with llama.cpp, on files that it generates one at a time.
 
-It needs 45 GB of disk in FOLDER, 20 GiB of memory, and on two cores some hours. Run nothing
+It needs 55 GB of disk in FOLDER, 20 GiB of memory, and on two cores some hours. Run nothing
 else meanwhile. Tables go to stdout, and the drawing of speed against memory to FOLDER/budgets.svg.
+With --card it runs a graphics card's comparisons instead, against a CUDA build of llama.cpp.
 """
 
 import argparse
@@ -26,12 +27,24 @@ PLAN = {
     },
     "--layers 4 --experts 32": ["kv.py speed {model} --tokens 32768 --types f16 tq4"],
     "--preset 35b": [
-        "streaming.py techniques {model}",
+        "streaming.py techniques {model} --resident {twin}",
         "budgets.py {model} {folder}/budgets.svg --llama-completion {llama}/llama-completion",
     ],
     "--preset gemma-e4b": ["compare.py resident {model} --llama-bench {llama}/llama-bench"],
     "--preset gemma-26b": ["compare.py resident {model} --llama-bench {llama}/llama-bench"],
-    "--preset flash-512": ["streaming.py techniques {model} --mem 8G"],
+    "--preset flash-512": ["streaming.py techniques {model} --mem 8G --resident {twin}"],
+}
+CARD_PLAN = {
+    "--preset 35b": [
+        *(
+            f"gpu.py {setting} {{model}} --llama {{llama}}"
+            for setting in ("whole", "split", "disk")
+        ),
+        "serve.py {model} --llama-server {llama}/llama-server --threads 8 --gen 256",
+        "kv.py speed {model} --tokens 32768 --types f16 q8 tq4",
+    ],
+    "--preset gemma-e4b": ["gpu.py whole {model} --llama {llama} --gen 128"],
+    "--preset gemma-26b": ["gpu.py whole {model} --llama {llama} --gen 128"],
 }
 
 
@@ -47,20 +60,25 @@ def main() -> None:
     parser.add_argument("llama", type=Path, help="the folder of llama.cpp's programs")
     parser.add_argument("--ik-bench", type=Path, help="ik_llama.cpp's llama-bench")
     parser.add_argument("--only", default="", help="just the files whose flags hold this text")
+    parser.add_argument("--card", action="store_true")
     add_headrace_options(parser)
     args = parser.parse_args()
-    model = args.folder / "generated.gguf"
+    plan = CARD_PLAN if args.card else PLAN
+    model, twin = args.folder / "generated.gguf", args.folder / "twin.gguf"
     ik = f"--ik-bench={args.ik_bench}" if args.ik_bench else ""
-    names = {"model": model, "llama": args.llama, "folder": args.folder, "ik": ik}
-    for flags in filter(lambda flags: args.only in flags, PLAN):
-        script("make_model.py", model, *flags.split())
+    names = {"model": model, "twin": twin, "llama": args.llama, "folder": args.folder, "ik": ik}
+    for flags in filter(lambda flags: args.only in flags, plan):
         try:
-            for line in PLAN[flags]:
+            script("make_model.py", model, *flags.split())
+            if any("{twin}" in line for line in plan[flags]):
+                script("make_model.py", twin, *flags.split(), "--experts", 64)
+            for line in plan[flags]:
                 words = list(filter(None, (word.format(**names) for word in line.split())))
                 print(f"\n## make_model.py {flags}; {' '.join(words)}\n", flush=True)
                 script(*words, "--headrace", args.headrace, "--isa", args.isa)
         finally:
-            model.unlink()
+            model.unlink(missing_ok=True)
+            twin.unlink(missing_ok=True)
 
 
 if __name__ == "__main__":

@@ -177,7 +177,8 @@ typedef struct hr_speed {
     double vram, bus; /* bytes a second on the card, and to it; 0 on the CPU */
 } hr_speed;
 
-/* Times RAM, the disk and the kernels of the model's types, for a moment and inside the budget. */
+/* Times RAM, the disk and the kernels of the model's types, for a moment and inside the budget.
+ * For a model that fits in the processor's caches, `ram` is their speed. */
 HR_API bool hr_model_measure_speed(hr_model *model, hr_speed *speed, hr_error *err);
 
 /* Counters since hr_model_open. Subtract two readings to measure the work between them. */
@@ -225,7 +226,7 @@ HR_API bool hr_session_feed(hr_session *session, const hr_token *tokens, size_t 
                             hr_error *err);
 
 /* Feeds several sessions of one model in shared passes, so that each weight is read once for all.
- * Each session gets the very bits that it would get alone. */
+ * On the CPU, each session gets the very bits that it would get alone. */
 HR_API bool hr_sessions_feed(hr_session *const sessions[], const hr_token *const tokens[],
                              const size_t counts[], size_t session_count, hr_error *err);
 
@@ -255,7 +256,8 @@ typedef struct hr_step {
 /* Feeds the sessions together, as hr_sessions_feed does, then has each one's next token picked.
  * A session may draft the tokens to come and run them in the same pass; `pick` is then called again
  * for as long as it chooses what was drafted. It sees the logits that it would see without drafts,
- * so the reply is the same. Every picked token but the last is appended to the session.
+ * so the reply is the same; on a card, up to rounding. Every picked token but the last is appended
+ * to the session.
  * A failure takes all of the step back, whatever was picked. */
 HR_API bool hr_sessions_step(const hr_step steps[], size_t count, hr_error *err);
 

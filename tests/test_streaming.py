@@ -53,11 +53,13 @@ def evaluate(report, text, tmp_path):
 
 @pytest.fixture(scope="module")
 def streamed(headrace, make_model):
-    """The words for a model, and a budget that holds about a third of its experts."""
+    """The words for a model, and a budget that holds about a third of its experts. The bias sways
+    no route, but makes the plan the same in every run."""
     model = make_model("--format", "gguf")
-    words = "--ctx", 64, "--threads", 1, "--route-bias", 1, "--json"
+    steady = "--route-bias", 1e-30
+    words = "--ctx", 64, "--threads", 1, *steady, "--json"
     plan = json.loads(headrace("inspect", model, *words).stdout)
-    return model, "--mem", plan["least_budget_bytes"] + plan["expert_bytes"] // 6
+    return model, *steady, "--mem", plan["least_budget_bytes"] + plan["expert_bytes"] // 6
 
 
 # ---- Look-ahead, eviction and traces
@@ -96,8 +98,8 @@ def test_a_trace_holds_every_choice_and_replays(evaluate, streamed, refusal, com
 
 
 def test_a_bias_saves_misses_and_is_repeatable(evaluate, streamed):
-    exact, plain = evaluate(*streamed, "--route-bias", 1e-30)
-    assert exact == evaluate(*streamed)[0]
+    exact, plain = evaluate(*streamed)
+    assert exact == evaluate(streamed[0])[0]
     bias = "--route-bias", 4, "--route-top", 1
     biased, found = evaluate(*streamed, *bias)
     assert biased != exact

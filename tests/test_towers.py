@@ -101,7 +101,13 @@ def test_bits_do_not_depend_on_batches_threads_or_budget(headrace, evaluate, fix
     model, case = fixture / "model.gguf", fixture / "both.npz"
     whole, kl = evaluate(model, case, "--threads", 1)
     assert kl < 1e-4  # with keys and values of 16 bits
-    for options in "--batch 67 --threads 3", "--batch 600 --mem 80M --threads 1", "--prefill 2":
+    words = "inspect", model, "--batch", 600, "--threads", 1, "--json"
+    tight = json.loads(headrace(*words).stdout)["least_budget_bytes"] + (31 << 20)
+    for options in (
+        "--batch 67 --threads 3",
+        f"--batch 600 --mem {tight} --threads 1",
+        "--prefill 2",
+    ):
         assert np.array_equal(evaluate(model, case, *options.split())[0], whole), options
 
 

@@ -144,8 +144,9 @@ hr_sampling hr_cli_choose_sampling(const hr_tokenizer *tokenizer, const hr_sampl
 
 void hr_engine_sample(hr_engine *engine, hr_sampler *sampler, const float *logits,
                       hr_token *token) {
+    if (!logits) return;
     double start = hr_cli_now();
-    if (logits) *token = hr_sample(sampler, logits);
+    *token = hr_sample(sampler, logits);
     engine->sampling_seconds += hr_cli_now() - start;
     engine->samples++;
 }

@@ -54,7 +54,8 @@ typedef struct head {
 
 static bool may_sift(const hr_feed *f) {
     EACH_LANE (lane, f)
-        if (!lane->step.pick || !lane->step.sampler || !hr_sampler_can_sift(lane->step.sampler))
+        if (!lane->step.pick || !lane->step.sampler ||
+            !hr_sampler_can_sift(lane->step.sampler, f->model->geometry->vocabulary))
             return false;
     return f->model->backend->sift;
 }

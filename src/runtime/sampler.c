@@ -270,8 +270,9 @@ hr_token hr_sample(hr_sampler *sampler, const float *logits) {
 
 /* ---- From sifted logits -------------------------------------------------------------------- */
 
-bool hr_sampler_can_sift(const hr_sampler *sampler) {
-    return sampler->settings.top_k && sampler->settings.top_k <= FEW_BEST && !sampler->raises;
+bool hr_sampler_can_sift(const hr_sampler *sampler, size_t vocabulary) {
+    return sampler->vocabulary == vocabulary && sampler->settings.top_k &&
+           sampler->settings.top_k <= FEW_BEST && !sampler->raises;
 }
 
 /* No token that was left out is above the last of its group, and penalties only lower it. */

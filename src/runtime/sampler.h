@@ -4,8 +4,8 @@
 
 #include "base/base.h"
 
-/* It looks only at a few likeliest tokens, and no bias or penalty raises a logit. */
-bool hr_sampler_can_sift(const hr_sampler *sampler);
+/* It is for that vocabulary, looks only at a few likeliest tokens, and never raises a logit. */
+bool hr_sampler_can_sift(const hr_sampler *sampler, size_t vocabulary);
 
 /* As hr_sample on the whole row. False, with the sampler unchanged, if a token that was left out
  * might have mattered. */

@@ -112,25 +112,24 @@ static void start_guessed(hr_cache *cache) {
         if (!start_load(cache, e)) break;
         cache->counts.guesses++;
     }
-    while (collect(cache, false)) {
-    }
+    start_demanded(cache); /* sets the reads off; whoever collects must restart a failed guess */
 }
 
 /* With `wait`, returns once an expert is ready or none is on its way. The time goes to the trial of
  * the layer that the reads are for. */
 static void advance(hr_cache *cache, bool wait) {
     if (!cache->loading && !is_waiting(&cache->absent) && !may_guess(cache)) return;
-    double start = hr_now();
+    double start = hr_now(), guessing = 0;
     do {
         start_demanded(cache);
-        if (wait && cache->awaited && may_guess(cache)) start_guessed(cache);
+        if (!may_guess(cache)) continue;
+        guessing -= hr_now();
+        start_guessed(cache);
+        guessing += hr_now();
     } while (wait && !is_waiting(&cache->ready) && !cache->error.status &&
              (cache->awaited || is_waiting(&cache->absent)) && collect(cache, true));
-    double middle = hr_now();
-    cache->trial.seconds += middle - start;
-    if (!may_guess(cache)) return;
-    start_guessed(cache);
-    cache->next_trial.seconds += hr_now() - middle;
+    cache->trial.seconds += hr_now() - start - guessing;
+    cache->next_trial.seconds += guessing;
 }
 
 void hr_cache_poll(hr_cache *cache) {

@@ -199,7 +199,8 @@ void hr_courier_answer(void *courier) {
             hits += hr_vram_table(a.vram)[index_of(&a, a.wants.ids[i])] != 0;
         hr_cache_request(c->cache, &a.wants.demand);
         c->open = true;
-        /* With no sums to make, the CPU may still look ahead from the rows. */
+        /* With no sums to make, the CPU may still look ahead. The card then runs on, and a later
+         * layer's rows may replace these: that can only change a guess. */
         if (a.lacking_count || (a.post->misses && !hr_cache_is_whole(c->cache))) send_sums(&a);
         hr_vram_note(a.vram, &a.wants.demand, hits);
         settle_pulls(&a);

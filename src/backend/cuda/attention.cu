@@ -18,7 +18,7 @@ struct append_job {
     bool norm_values;
 };
 
-/* Replaces a level by its code, and returns the magnitude that this stands for. */
+/* Replaces a level by its code, and returns the level that this stands for, up to its sign. */
 __device__ inline int code_level(const vector_format &f, float &x) {
     int half = 1 << (f.bits - 1), rank = 0, magnitude = f.magnitudes[8];
     if (f.type == HR_KV_Q8) {

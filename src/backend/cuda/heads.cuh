@@ -15,8 +15,7 @@ constexpr uint32_t PAGE = HR_PAGE_TOKENS, SPLIT_HEADS = 8, SPLIT_UNIT = 64;
 struct vector_format {
     hr_kv_type type;
     uint32_t bits, at, scale_at; /* in the entry */
-    uint8_t
-        magnitudes[16]; /* of the levels; the negative ones end at 7, and the others start at 8 */
+    uint8_t magnitudes[16];      /* of the levels, which are negative up to place 7 */
     float top_level;
 
     __device__ bool is_coded() const {

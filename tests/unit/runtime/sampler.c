@@ -291,7 +291,8 @@ static void logprobs_are_a_plain_log_softmax(void **state) {
 static size_t count_sifted(hr_sampling sampling, size_t vocabulary, size_t rows) {
     hr_sampler *plain = create(sampling, vocabulary), *sifting = create(sampling, vocabulary);
     assert_true(hr_sampler_bias(plain, 5, -3, NULL) && hr_sampler_bias(sifting, 5, -3, NULL));
-    assert_true(hr_sampler_can_sift(sifting));
+    assert_true(hr_sampler_can_sift(sifting, vocabulary));
+    assert_false(hr_sampler_can_sift(sifting, vocabulary + 1));
     uint64_t seed = 1;
     size_t decided = 0;
     for (size_t row = 0; row < rows; row++) {
@@ -338,7 +339,7 @@ static void a_sampler_that_may_need_any_token_does_not_sift(void **state) {
     for (size_t i = 0; i < HR_COUNT(cases); i++) {
         hr_sampler *sampler = create(cases[i], MAX_VOCABULARY);
         if (cases[i].seed) assert_true(hr_sampler_bias(sampler, 1, 1, NULL));
-        assert_false(hr_sampler_can_sift(sampler));
+        assert_false(hr_sampler_can_sift(sampler, MAX_VOCABULARY));
         hr_sampler_destroy(sampler);
     }
 }
