@@ -184,7 +184,9 @@ hr_ffn_block hr_declare_dense(hr_builder *b) {
 const hr_weight *hr_declare_router(hr_builder *b, const hr_weight *norm) {
     const hr_geometry *g = b->geometry;
     const hr_weight *router = hr_declare_matrix(b, "ffn_gate_inp", g->experts, g->width);
-    if (b->layer < (int)g->layers) b->store->routers[b->layer] = (hr_router){router, norm};
+    if (!router || b->layer >= (int)g->layers) return router;
+    b->store->routers[b->layer] = (hr_router){router, norm};
+    if (b->layer) hr_weights_sketch(b->weights, b->weights->last); /* none guesses at the first */
     return router;
 }
 

@@ -101,6 +101,7 @@ bool hr_plan_card(hr_model *model, const hr_model_options *options, hr_needs *ne
     if (!plan_vram(model, options->vram, err)) return false;
     if (p->plan.holds_tables) hr_prefer_card(&store->tables);
     if (!p->plan.resident) keep_routers(store);
+    hr_cache_make_eager(store->cache);
 
     needs->process += store->card->host_bytes + HR_LIFT_BUFFER;
     needs->weights = hr_loan_bytes(store->weights.bytes) + hr_row_cache_bytes(store->ngrams);

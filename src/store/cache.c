@@ -197,6 +197,10 @@ bool hr_cache_fill(hr_cache *cache, const uint32_t *ranked, size_t count, bool a
 
 /* ---- Beneath a card ------------------------------------------------------------------------ */
 
+void hr_cache_make_eager(hr_cache *cache) {
+    cache->eager = true;
+}
+
 void hr_cache_lock(hr_cache *cache, hr_card *card) {
     for (size_t i = 0; i < cache->rack_count; i++)
         hr_rack_lock(&cache->racks[i], card);

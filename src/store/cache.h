@@ -9,7 +9,8 @@
  * guess to the next request, and kept for as long as the policy says.
  *   1. An expert that is loading, pinned, expected or kept holds on to its slot; all other slots
  *      are spare. A read takes only a spare slot, so a guess never pushes out a kept expert.
- *   2. No guess starts while a demanded read waits to start, or is in flight on a busy disk.
+ *   2. No guess starts while a demanded read waits to start, or is in flight. An eager cache
+ *      lets guesses join those in flight, until the disk is busy.
  *   3. What is kept depends on requests and sizes alone, never on guesses or on timing.
  *   4. An expert whose read failed goes back to ABSENT; nobody sees its bytes.
  *   5. Outside a request nothing is pinned and the cache may be resized. Guesses may be in flight.
@@ -120,6 +121,10 @@ void hr_cache_release(hr_cache *cache, uint32_t id);
 bool hr_cache_finish(hr_cache *cache, hr_error *err);
 
 /* ---- Beneath a card ------------------------------------------------------------------------ */
+
+/* A card is too quick to hide a read, so the disk had better never rest. The CPU fares
+ * better without: a guess can hold up the read that it joins. */
+void hr_cache_make_eager(hr_cache *cache);
 
 /* Locks the slots in use, and some more. The card must outlive the cache. Not during a pass. */
 void hr_cache_lock(hr_cache *cache, hr_card *card);

@@ -52,6 +52,7 @@ struct hr_cache {
 
     /* The guess at layer + 1. */
     hr_look_ahead look_ahead;
+    bool eager;
     hr_id_queue guessed;
     hr_foresight foresight;
     hr_trial trial, next_trial;

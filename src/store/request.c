@@ -95,7 +95,7 @@ static void start_demanded(hr_cache *cache) {
 /* Keeps rule 2. */
 static bool may_guess(const hr_cache *cache) {
     return is_waiting(&cache->guessed) && !is_waiting(&cache->absent) && !cache->error.status &&
-           (!cache->awaited || cache->loading < HR_BUSY_LOADS);
+           (!cache->awaited || (cache->eager && cache->loading < HR_BUSY_LOADS));
 }
 
 /* Those that linger in spare slots are held first, or the reads might take those very slots. */

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "base/pages.h"
+#include "quant/encode.h"
 
 /* A load keeps DEPTH reads of up to PIECE bytes in flight. */
 enum { PIECE = 2 << 20, DEPTH = 32 };
@@ -28,16 +29,17 @@ static size_t plane_span(const hr_tensor *tensor, hr_plane plane) {
     return bytes ? hr_read_span(tensor->place[plane].offset, bytes) : 0;
 }
 
-/* In the arena a weight's planes follow one another, then its floats if it is decoded, then one
- * row of them as scratch. */
-static size_t decoded_span(const hr_weight *weight) {
+/* In the arena a weight's planes follow one another, and then what is made of them: its sketch, or
+ * its floats and one row of them as scratch. */
+static size_t made_span(const hr_weight *weight) {
     const hr_layout *layout = &weight->tensor.layout;
-    if (weight->use == HR_AS_STORED) return 0;
-    return hr_round_up(((size_t)layout->rows + 1) * layout->cols * sizeof(float), HR_SECTOR);
+    size_t floats = ((size_t)layout->rows + 1) * layout->cols * sizeof(float);
+    return hr_round_up(
+        weight->use == HR_AS_STORED ? hr_layout_bytes(&weight->sketch.layout) : floats, HR_SECTOR);
 }
 
 static size_t arena_span(const hr_weight *weight) {
-    size_t bytes = decoded_span(weight);
+    size_t bytes = made_span(weight);
     for (hr_plane plane = 0; plane < HR_PLANES; plane++)
         bytes += plane_span(&weight->tensor, plane);
     return weight->home == HR_IN_VRAM ? 0 : bytes;
@@ -46,6 +48,14 @@ static size_t arena_span(const hr_weight *weight) {
 void hr_weights_set_home(hr_weights *weights, hr_weight *weight, hr_home home) {
     weights->bytes -= arena_span(weight);
     weight->home = home;
+    weights->bytes += arena_span(weight);
+}
+
+void hr_weights_sketch(hr_weights *weights, hr_weight *weight) {
+    hr_layout layout = weight->matrix.layout;
+    if (!hr_type_is_float(layout.type) || layout.cols % hr_types[HR_Q8_0].block) return;
+    weights->bytes -= arena_span(weight);
+    weight->sketch.layout = (hr_layout){HR_Q8_0, HR_F32, layout.rows, layout.cols};
     weights->bytes += arena_span(weight);
 }
 
@@ -108,6 +118,13 @@ static void decode(hr_weight *weight, float *floats) {
     weight->matrix = (hr_matrix){weight->matrix.layout, {(const uint8_t *)floats}};
 }
 
+/* A value that cannot be encoded spoils only guesses; the matrix's own products report it. */
+static void draw_sketch(hr_weight *weight, uint8_t *blocks) {
+    hr_encoding encoding = {weight->matrix, weight->sketch.layout.type, NULL, blocks};
+    hr_find_encoder(NULL)(&encoding, 0, weight->sketch.layout.rows);
+    weight->sketch.plane[HR_CODES] = blocks;
+}
+
 bool hr_weights_load(hr_weights *weights, hr_reader *reader, hr_meter *meter, hr_error *err) {
     weights->arena = hr_pages_map(weights->bytes, err);
     if (!weights->arena) return false;
@@ -121,7 +138,7 @@ bool hr_weights_load(hr_weights *weights, hr_reader *reader, hr_meter *meter, hr
             read_plane(&l, tensor->place[p], hr_plane_bytes(&tensor->layout, p), at);
             at += plane_span(tensor, p);
         }
-        at += decoded_span(weight);
+        at += made_span(weight);
     }
     while (collect(&l)) {
     }
@@ -132,7 +149,10 @@ bool hr_weights_load(hr_weights *weights, hr_reader *reader, hr_meter *meter, hr
     at = weights->arena;
     for (hr_weight *weight = weights->first; weight; weight = weight->next) {
         at += arena_span(weight);
-        if (weight->use != HR_AS_STORED) decode(weight, (float *)(at - decoded_span(weight)));
+        if (weight->use != HR_AS_STORED)
+            decode(weight, (float *)(at - made_span(weight)));
+        else if (weight->sketch.layout.rows && weight->home != HR_IN_VRAM)
+            draw_sketch(weight, at - made_span(weight));
     }
     return true;
 }
@@ -140,8 +160,10 @@ bool hr_weights_load(hr_weights *weights, hr_reader *reader, hr_meter *meter, hr
 void hr_weights_unload(hr_weights *weights) {
     hr_pages_unmap(weights->arena, weights->bytes);
     weights->arena = NULL;
-    for (hr_weight *weight = weights->first; weight; weight = weight->next)
+    for (hr_weight *weight = weights->first; weight; weight = weight->next) {
         weight->matrix = (hr_matrix){.layout = weight->matrix.layout};
+        weight->sketch = (hr_matrix){.layout = weight->sketch.layout};
+    }
 }
 
 void hr_weights_free(hr_weights *weights) {

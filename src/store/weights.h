@@ -21,6 +21,7 @@ typedef struct hr_weight {
     hr_matrix matrix;                 /* the planes are NULL until loaded */
     const uint8_t *lifted[HR_PLANES]; /* the same in a card's memory, each aligned */
     hr_home home;                     /* only what is HR_AS_STORED can do without RAM */
+    hr_matrix sketch;                 /* see hr_weights_sketch; without rows if there is none */
     hr_tensor tensor;
     hr_weight_use use;
     char name[48]; /* as its family declared it, for taps */
@@ -49,11 +50,19 @@ static inline const float *hr_floats(const hr_weight *weight) {
     return (const float *)weight->matrix.plane[HR_CODES];
 }
 
+static inline const hr_matrix *hr_roughly(const hr_weight *weight) {
+    return weight->sketch.layout.rows ? &weight->sketch : &weight->matrix;
+}
+
 hr_weight *hr_weights_add(hr_weights *weights, const hr_tensor *tensor, hr_weight_use use,
                           hr_error *err);
 
 /* While none is loaded. */
 void hr_weights_set_home(hr_weights *weights, hr_weight *weight, hr_home home);
+
+/* Likewise. Asks for a copy of a float matrix in 8 bits, which is quicker to read and good enough
+ * for a guess. Other matrices get none. */
+void hr_weights_sketch(hr_weights *weights, hr_weight *weight);
 
 /* What the meter will count. */
 uint64_t hr_weights_file_bytes(const hr_weights *weights);

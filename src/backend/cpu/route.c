@@ -91,7 +91,7 @@ void hr_cpu_prepare_guess(hr_pass *pass, const hr_experts *op, hr_guess *guess) 
     uint32_t rows = HR_MIN(op->input.rows.rows, GUESS_ROWS);
     guess->input.rows = hr_buffer_rows(op->input.rows, op->input.rows.rows - rows, rows);
     guess->input.norm = guess->router->norm;
-    hr_operand_for(pass, &guess->operands, &guess->router->weight->matrix.layout, rows);
+    hr_operand_for(pass, &guess->operands, &hr_roughly(guess->router->weight)->layout, rows);
     guess->logits = hr_pass_buffer(pass, rows, op->count);
     guess->ids =
         hr_pass_take(pass, sizeof(uint32_t) * rows * 2 * op->routes.ids.width, sizeof(uint32_t));
@@ -105,7 +105,7 @@ void hr_cpu_guess(hr_pass *pass, const hr_guess *guess) {
     hr_phase phase = hr_pass_enter(pass, HR_PHASE_ROUTE);
     hr_cpu_fill(cpu, &guess->input, &guess->operands);
     hr_cpu_multiply(cpu,
-                    &(hr_multiply){.matrix = &guess->router->weight->matrix,
+                    &(hr_multiply){.matrix = hr_roughly(guess->router->weight),
                                    .operand = guess->operands.list,
                                    .out = guess->logits},
                     1);

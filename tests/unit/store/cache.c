@@ -165,6 +165,7 @@ static void demanded_reads_go_first_and_a_failed_guess_is_no_error(void **state)
     rig r = open_rig(*state);
     hr_cache *cache = r.store.cache;
     squeeze(&r, HR_LOOK_ALWAYS);
+    hr_cache_make_eager(cache);
     hr_expert expert;
     const uint32_t ids[] = {1, 3, 4, 5};
     faults.stall = true;
@@ -193,18 +194,21 @@ static void demanded_reads_go_first_and_a_failed_guess_is_no_error(void **state)
     close_rig(&r);
 }
 
-static void a_guess_joins_a_lone_read(void **state) {
-    rig r = open_rig(*state);
-    hr_cache *cache = r.store.cache;
-    squeeze(&r, HR_LOOK_ALWAYS);
-    faults.stall = true;
-    request(cache, 0, (uint32_t[]){1}, 1);
-    assert_true(hr_cache_look_ahead(cache));
-    hr_cache_guess(cache, (uint32_t[]){2}, 1);
-    faults.stall = false;
-    assert_int_equal(hr_cache_get_counts(cache).guesses, 1);
-    assert_true(hr_cache_finish(cache, NULL));
-    close_rig(&r);
+static void a_guess_joins_a_lone_read_if_eager(void **state) {
+    for (int eager = 0; eager < 2; eager++) {
+        rig r = open_rig(*state);
+        hr_cache *cache = r.store.cache;
+        squeeze(&r, HR_LOOK_ALWAYS);
+        if (eager) hr_cache_make_eager(cache);
+        faults.stall = true;
+        request(cache, 0, (uint32_t[]){1}, 1);
+        assert_true(hr_cache_look_ahead(cache));
+        hr_cache_guess(cache, (uint32_t[]){2}, 1);
+        faults.stall = false;
+        assert_int_equal(hr_cache_get_counts(cache).guesses, eager);
+        assert_true(hr_cache_finish(cache, NULL));
+        close_rig(&r);
+    }
 }
 
 enum { LOAN = 5000 };
@@ -254,7 +258,7 @@ int main(void) {
                                   FIXTURES "/models/qwen3_5_moe/model.gguf"),
         cmocka_unit_test_prestate(demanded_reads_go_first_and_a_failed_guess_is_no_error,
                                   FIXTURES "/models/qwen3_5_moe/model.gguf"),
-        cmocka_unit_test_prestate(a_guess_joins_a_lone_read,
+        cmocka_unit_test_prestate(a_guess_joins_a_lone_read_if_eager,
                                   FIXTURES "/models/qwen3_5_moe/model.gguf"),
         cmocka_unit_test_prestate(experts_are_always_the_files, FIXTURES "/models/mlx_mixed/mlx"),
         cmocka_unit_test_prestate(experts_are_always_the_files,
