@@ -94,7 +94,7 @@ typedef struct hr_model_options {
     const char *profile;     /* an STRP file, whose hottest experts are read at the start */
     const char *pack;     /* a pack of the experts, or "off"; default: MODEL.experts if it exists */
     const char *trace;    /* a new file, to log every layer's choice of experts in */
-    float route_bias;     /* lossy: added to the router's logits of experts in memory */
+    float route_bias;     /* lossy: taken from the logits of absent experts, for the choice */
     float route_top_bias; /* the same for the protected routes, the first apart */
     uint32_t route_top;   /* how many routes are protected; default 3 */
     const char *table;    /* a GGUF file with the model's n-gram table; default: the model's own */

@@ -98,6 +98,8 @@ def routing_bias(s):
     (plain, before), (biased, after) = s.logits(*bias, 1e-30), s.logits(*bias, 4)
     assert after["decode_expert_misses"] < before["decode_expert_misses"]
     assert s.exact == plain != biased == s.logits(*bias, 4, "--reader", "pread")[0]
+    all_early, few = (s.logits(*bias, b, "--look-ahead", "on")[1] for b in (1e-30, 4))
+    assert few["decode_expert_guesses"] < all_early["decode_expert_guesses"] / 2
 
 
 def compressed_kv(s):

@@ -118,10 +118,10 @@ bool hr_flags_next(unsigned commands, hr_flag_help *help);
 bool hr_cli_manual(const char *form, const hr_command *commands, size_t count, hr_error *err);
 
 /* Finds the name that a mistyped word most likely meant: offer each, then read `best`. */
-typedef struct hr_guess {
+typedef struct hr_spelling {
     const char *word, *best;
     size_t distance;
-} hr_guess;
-void hr_guess_offer(hr_guess *guess, const char *name);
+} hr_spelling;
+void hr_spelling_offer(hr_spelling *guess, const char *name);
 
 #endif

@@ -169,10 +169,6 @@ static bool receive_row(void *user, size_t index, const float *logits) {
     return ok;
 }
 
-static size_t smaller(size_t a, size_t b) {
-    return a < b ? a : b;
-}
-
 /* A picture's tokens may see one another both ways, so no feed ends among an item's. */
 static size_t past_item(const evaluation *e, size_t end) {
     while (end && is_soft(e, end - 1) && is_soft(e, end))

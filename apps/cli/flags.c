@@ -357,10 +357,6 @@ static const char *store(const flag *row, const char *text, void *field) {
 
 enum { LONGEST_NAME = 31 };
 
-static size_t smaller(size_t a, size_t b) {
-    return a < b ? a : b;
-}
-
 static size_t edit_distance(const char *word, const char *name) {
     size_t length = strnlen(name, LONGEST_NAME), row[LONGEST_NAME + 1];
     for (size_t i = 0; i <= length; i++)
@@ -376,7 +372,7 @@ static size_t edit_distance(const char *word, const char *name) {
     return row[length];
 }
 
-void hr_guess_offer(hr_guess *guess, const char *name) {
+void hr_spelling_offer(hr_spelling *guess, const char *name) {
     const char *word = guess->word + strspn(guess->word, "-"), *bare = name + strspn(name, "-");
     size_t distance = edit_distance(word, bare), shared = smaller(strlen(word), strlen(bare));
     bool close = distance <= 2 && distance < shared;
@@ -395,9 +391,9 @@ static const flag *find_flag(const char *name, unsigned commands) {
 }
 
 static bool refuse_flag(const hr_command *command, const char *name, hr_error *err) {
-    hr_guess guess = {.word = name};
+    hr_spelling guess = {.word = name};
     for (const flag *row = flags; row < flags + COUNT(flags); row++)
-        if (row->commands & command->bit) hr_guess_offer(&guess, row->name);
+        if (row->commands & command->bit) hr_spelling_offer(&guess, row->name);
     if (guess.best && !find_flag(name, ALL))
         return fail_usage(err, "unknown flag %s; did you mean %s?", name, guess.best);
     return fail_usage(err, "%s has no flag %s; see 'headrace %s --help'", command->name, name,

@@ -73,6 +73,8 @@ static void print_plan(const hr_model_info *info) {
     print_experts(info, info->cache_bytes);
     if (info->table_bytes)
         printf("  embeddings      %s, left on disk\n", size(info->table_bytes).text);
+    if (info->tower_bytes)
+        printf("  towers          %s, read when first needed\n", size(info->tower_bytes).text);
     printf("  process         %s\n", size(info->process_bytes).text);
     (info->card ? print_card : print_sessions)(info);
 }
@@ -106,7 +108,7 @@ static void describe_info(json_t *report, const hr_model_info *info) {
     NUMBER(token_expert_bytes), NUMBER(kv_bytes_per_token), NUMBER(state_bytes);
     NUMBER(batch_bytes), NUMBER(process_bytes), NUMBER(cache_bytes);
     TEXT(card), TEXT(device_note), NUMBER(vram_process_bytes), NUMBER(vram_dense_bytes);
-    NUMBER(ram_dense_bytes), NUMBER(vram_cache_bytes);
+    NUMBER(ram_dense_bytes), NUMBER(vram_cache_bytes), NUMBER(tower_bytes);
     NUMBER(context), NUMBER(batch), NUMBER(threads);
 #undef TEXT
 #undef NUMBER

@@ -53,10 +53,10 @@ static void print_overview(FILE *stream) {
 }
 
 static const hr_command *find_command(const char *name, hr_error *err) {
-    hr_guess guess = {.word = name};
+    hr_spelling guess = {.word = name};
     for (size_t i = 0; i < COUNT(commands); i++) {
         if (!strcmp(name, commands[i].name)) return &commands[i];
-        hr_guess_offer(&guess, commands[i].name);
+        hr_spelling_offer(&guess, commands[i].name);
     }
     if (guess.best)
         hr_cli_set_error(err, HR_ERROR_ARGUMENT, "unknown command '%s'; did you mean '%s'?", name,

@@ -8,6 +8,10 @@
 #define COUNT(array) (sizeof(array) / sizeof((array)[0]))
 #define PRINTF(format_at) __attribute__((format(printf, format_at, (format_at) + 1)))
 
+static inline size_t smaller(size_t a, size_t b) {
+    return a < b ? a : b;
+}
+
 void hr_cli_set_error(hr_error *err, hr_status status, const char *format, ...) PRINTF(3);
 
 /* For `return fail(err, format, ...)`. A failure exits with 1, and wrong usage with 2. */

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "format/file.h"
 #include "format/gguf.h"
 #include "quant/half.h"
 
@@ -21,14 +22,9 @@ static void append(hr_gguf_writer *writer, hr_gguf_part *part, const void *bytes
     part->length += count;
 }
 
-static void store_le(uint8_t *bytes, uint64_t value, size_t count) {
-    for (size_t i = 0; i < count; i++)
-        bytes[i] = (uint8_t)(value >> 8 * i);
-}
-
 static void append_int(hr_gguf_writer *writer, hr_gguf_part *part, uint64_t value, size_t count) {
     uint8_t bytes[sizeof value];
-    store_le(bytes, value, count);
+    hr_store_le(bytes, value, count);
     append(writer, part, bytes, count);
 }
 
@@ -180,8 +176,8 @@ uint64_t hr_gguf_file_bytes(const hr_gguf_writer *writer) {
 bool hr_gguf_write_header(const hr_gguf_writer *writer, hr_output *output, hr_error *err) {
     if (!is_sound(writer)) return hr_fail(err, writer->error.status, "%s", writer->error.message);
     uint8_t preamble[PREAMBLE_BYTES] = {'G', 'G', 'U', 'F', VERSION};
-    store_le(preamble + 8, writer->tensor_count, 8);
-    store_le(preamble + 16, writer->pair_count, 8);
+    hr_store_le(preamble + 8, writer->tensor_count, 8);
+    hr_store_le(preamble + 16, writer->pair_count, 8);
     bool ok = hr_output_reserve(output, hr_gguf_file_bytes(writer), err) &&
               hr_output_write(output, preamble, sizeof preamble, err);
     for (size_t i = 0; ok && i < writer->pair_count; i++)

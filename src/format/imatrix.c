@@ -170,10 +170,6 @@ bool hr_imatrix_check(const hr_imatrix *imatrix, const hr_imatrix_shape *weights
     return true;
 }
 
-bool hr_imatrix_has(const hr_imatrix *imatrix, const char *name) {
-    return find(imatrix, name);
-}
-
 static bool read_count(const hr_imatrix *m, const entry *e, size_t item, float *count,
                        hr_error *err) {
     if (!m->legacy)

@@ -26,11 +26,9 @@ void hr_imatrix_close(hr_imatrix *imatrix);
 bool hr_imatrix_check(const hr_imatrix *imatrix, const hr_imatrix_shape *weights, size_t count,
                       hr_error *err);
 
-/* Gate, up and fused experts have the same input, so an entry for any serves all three. */
-bool hr_imatrix_has(const hr_imatrix *imatrix, const char *name);
-
 /* Writes items x cols importances: each column's mean square, or 1 for an expert that no input
- * reached and for a weight without an entry. Refuses values that are negative or not finite. */
+ * reached and for a weight without an entry. Refuses values that are negative or not finite.
+ * Gate, up and fused experts have the same input, so an entry for any serves all three. */
 bool hr_imatrix_read(const hr_imatrix *imatrix, hr_imatrix_shape weight, float *out, hr_error *err);
 
 /* ---- Writing ------------------------------------------------------------------------------- */

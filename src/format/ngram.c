@@ -185,7 +185,8 @@ static bool read_scale(const reader *r) {
     name wanted = in_module(r, "ngram_embedding.weight_scale");
     const hr_raw_tensor *tensor = hr_contents_find(r->s->source, wanted.text);
     uint8_t bytes[sizeof(float)];
-    if (!tensor || tensor->type > HR_BF16 || tensor->bytes != hr_types[tensor->type].bytes)
+    if (!tensor || !hr_type_is_wide_float(tensor->type) ||
+        tensor->bytes != hr_types[tensor->type].bytes)
         return hr_fail(r->s->err, HR_ERROR_FORMAT,
                        "%s has a table in FP8, but no single float in %s" HR_FETCH_AGAIN,
                        r->s->source->path, wanted.text);

@@ -64,7 +64,8 @@ void hr_read_streams(hr_settings *settings, hr_geometry *geometry) {
 
 static bool add_values(const hr_source *source, const hr_raw_tensor *norm, double *sum,
                        double *count, hr_error *err) {
-    if (norm->type > HR_BF16 || !norm->bytes || norm->bytes > HR_MIB) return true; /* no norm */
+    if (!hr_type_is_wide_float(norm->type) || !norm->bytes || norm->bytes > HR_MIB)
+        return true; /* no norm */
     uint32_t n = (uint32_t)(norm->bytes / hr_types[norm->type].bytes);
     float *values = hr_alloc(2, n * sizeof *values, err);
     bool ok = values && hr_contents_read(source, norm, values + n, err);

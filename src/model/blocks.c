@@ -181,20 +181,23 @@ hr_ffn_block hr_declare_dense(hr_builder *b) {
     return w;
 }
 
-const hr_weight *hr_declare_router(hr_builder *b, const hr_weight *norm) {
+static float router_scale(const hr_geometry *g, const hr_ffn_block *w) {
+    return w->router_norm ? 1 / sqrtf((float)g->width) : 1;
+}
+
+void hr_declare_router(hr_builder *b, hr_ffn_block *w) {
     const hr_geometry *g = b->geometry;
-    const hr_weight *router = hr_declare_matrix(b, "ffn_gate_inp", g->experts, g->width);
-    if (!router || b->layer >= (int)g->layers) return router;
-    b->store->routers[b->layer] = (hr_router){router, norm};
-    if (b->layer) hr_weights_sketch(b->weights, b->weights->last); /* none guesses at the first */
-    return router;
+    w->router = hr_declare_matrix(b, "ffn_gate_inp", g->experts, g->width);
+    if (b->layer > 0 && b->layer < (int)g->layers)
+        b->store->routers[b->layer] =
+            (hr_router){w->router, w->router_norm ? w->router_norm : w->norm, router_scale(g, w)};
 }
 
 hr_ffn_block hr_declare_ffn(hr_builder *b) {
     const hr_geometry *g = b->geometry;
     if (!g->experts) return hr_declare_dense(b);
     hr_ffn_block w = {.norm = declare_input_norm(b, "ffn_norm")};
-    w.router = hr_declare_router(b, w.norm);
+    hr_declare_router(b, &w);
     if (!g->shared_width) return w;
     w.shared_gate = hr_declare_matrix(b, "ffn_gate_inp_shexp", 1, g->width);
     w.part[HR_GATE] = hr_declare_matrix(b, "ffn_gate_shexp", g->shared_width, g->width);
@@ -230,7 +233,7 @@ static void run_experts(hr_pass *pass, const hr_geometry *g, uint32_t layer, con
                      .overwrite = out};
     hr_pass_enter(pass, HR_PHASE_ROUTE);
     hr_input to_route = w->router_norm ? normed(x, w->router_norm, g) : op.input;
-    if (w->router_norm) in[0].scale = 1 / sqrtf((float)g->width);
+    if (w->router_norm) in[0].scale = router_scale(g, w);
     pass->backend->project(pass, &to_route, in, w->shared_gate ? 2 : 1);
     pass->backend->route(pass, layer, in[0].out, g->renormalise, op.routes);
     hr_pass_enter(pass, HR_PHASE_EXPERTS);

@@ -43,8 +43,8 @@ typedef struct hr_ffn_block {
     const hr_weight *router_norm, *gains;
 } hr_ffn_block;
 
-/* Also names it for look-ahead, which gives it the input rows of the layer before, normed so. */
-const hr_weight *hr_declare_router(hr_builder *b, const hr_weight *norm);
+/* After the block's norms. Also names it for look-ahead, which gives it the layer before's rows. */
+void hr_declare_router(hr_builder *b, hr_ffn_block *w);
 
 hr_ffn_block hr_declare_ffn(hr_builder *b);
 hr_ffn_block hr_declare_dense(hr_builder *b); /* even in a model with experts */

@@ -22,7 +22,7 @@ static void declare_routed(hr_builder *b, layer *w) {
     const hr_geometry *g = b->geometry;
     w->routed.norm = hr_declare_vector(b, "pre_ffw_norm_2", g->width);
     w->routed.router_norm = hr_declare_vector(b, "ffn_gate_inp.scale", g->width);
-    w->routed.router = hr_declare_router(b, w->routed.router_norm);
+    hr_declare_router(b, &w->routed);
     w->routed.gains = hr_declare_vector(b, "ffn_down_exps.scale", g->experts);
     w->after_dense = hr_declare_vector(b, "post_ffw_norm_1", g->width);
     w->after_routed = hr_declare_vector(b, "post_ffw_norm_2", g->width);

@@ -107,7 +107,7 @@ static void inform_drafter(const hr_network *network, hr_pass *pass, hr_buffer e
     pass->used = mark;
 }
 
-void hr_network_guess(const hr_network *network, hr_pass *pass, hr_shortlist shortlist) {
+void hr_network_draft(const hr_network *network, hr_pass *pass, hr_shortlist shortlist) {
     hr_pass_hold_phase(pass, HR_PHASE_DRAFT);
     pass->backend->begin(pass);
     hr_buffer before = hr_pass_buffer(pass, pass->batch.rows, hr_network_hidden_width(network));

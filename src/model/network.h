@@ -28,6 +28,6 @@ hr_buffer hr_network_head(const hr_network *network, hr_pass *pass, hr_buffer hi
 uint32_t hr_network_hidden_width(const hr_network *network);
 
 /* One step of the drafter, for runs of one row. It fills in the shortlist's input and head. */
-void hr_network_guess(const hr_network *network, hr_pass *pass, hr_shortlist shortlist);
+void hr_network_draft(const hr_network *network, hr_pass *pass, hr_shortlist shortlist);
 
 #endif

@@ -1,5 +1,6 @@
 #include "quant/encode.h"
 
+#include <assert.h>
 #include <stdatomic.h>
 #include <strings.h>
 
@@ -49,6 +50,7 @@ static void run_task(const void *argument, uint32_t task) {
 
 bool hr_encode_matrix(hr_pool *pool, hr_encoder *encoder, const hr_encoding *encoding,
                       hr_task_fn *aside, const void *user) {
+    assert(hr_can_encode(encoding->type));
     const hr_layout *layout = &encoding->from.layout;
     atomic_bool sound = true;
     size_t task_rows = hr_round_up(hr_div_up(TASK_VALUES, layout->cols), TASK_ROWS);

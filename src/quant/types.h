@@ -65,6 +65,11 @@ static inline bool hr_type_is_float(hr_type type) {
     return type <= HR_FP8;
 }
 
+/* Any but FP8, which needs its scales. */
+static inline bool hr_type_is_wide_float(hr_type type) {
+    return type <= HR_BF16;
+}
+
 /* Bytes from one row of a plane to the next; 0 for a plane that the type lacks. FP8's scale plane
  * has one row for each HR_FP8_TILE rows of the matrix. */
 size_t hr_row_bytes(const hr_layout *layout, hr_plane plane);

@@ -1,1 +1,1 @@
-hr_room(runtime SOURCES draft.c drafting.c encode.c feed.c feed_media.c forecast.c identity.c media.c model.c placement.c prefix.c report.c sampler.c saved.c session.c shelf.c speed.c soft.c streaming.c towers.c tree.c workspace.c USES hr_model hr_text hr_media)
+hr_room(runtime SOURCES draft.c drafting.c encode.c feed.c feed_media.c forecast.c identity.c media.c model.c options.c placement.c prefix.c report.c sampler.c saved.c session.c shelf.c speed.c soft.c streaming.c towers.c tree.c usage.c workspace.c USES hr_model hr_text hr_media)

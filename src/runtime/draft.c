@@ -116,7 +116,7 @@ static void ask_model(hr_feed *f, outlook *o) {
 
         double start = hr_now();
         f->pass.used = 0;
-        hr_network_guess(&f->model->network, &f->pass, shortlist);
+        hr_network_draft(&f->model->network, &f->pass, shortlist);
         if (drafting->timed) hr_forecast_guess_timing(&drafting->forecast, hr_now() - start);
         for (uint32_t row = 0; hr_pass_live(&f->pass) && row < rows; row++) {
             hr_draft *draft = &f->owners[row]->draft;

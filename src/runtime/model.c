@@ -1,13 +1,9 @@
 /* Opening a model: headers, then the plan, and only then the weights. */
 #include "runtime/model.h"
 
-#include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
-#include <strings.h>
 
 #include "base/machine.h"
-#include "base/pool.h"
 #include "store/recast.h"
 #include "text/tokenizer.h"
 
@@ -21,104 +17,11 @@
 /* Of RAM. A driver that has been started keeps its part, even if the card then proves too full. */
 #define LEAST_FOR_A_CARD (768 * HR_MIB)
 
-typedef enum device { ANY_DEVICE, CPU, CUDA } device;
-
-enum { MAX_CONTEXT = 1 << 24, MAX_BATCH = 1 << 15, MAX_SESSIONS = 1024 };
-
-bool hr_choose(const char *flag, const char *value, const char *const *names, const char *advice,
-               int *index, hr_error *err) {
-    for (*index = 0; names[*index]; ++*index)
-        if (!value || strcasecmp(value, names[*index]) == 0) return true;
-    return hr_fail(err, HR_ERROR_ARGUMENT, "%s cannot be \"%s\"; use %s", flag, value, advice);
-}
-
-static bool at_most(const char *flag, uint32_t value, uint32_t most, hr_error *err) {
-    return value <= most || hr_fail(err, HR_ERROR_ARGUMENT, "%s is at most %u", flag, most);
-}
-
-static bool find_kv_type(const char *name, size_t length, hr_kv_type *type) {
-    for (*type = 0; *type < HR_KV_TYPES; ++*type)
-        if (strlen(hr_kv_infos[*type].name) == length &&
-            strncasecmp(name, hr_kv_infos[*type].name, length) == 0)
-            return true;
-    return false;
-}
-
-static bool choose_kv(hr_model *model, const char *text, hr_error *err) {
-    hr_kv_types *kv = &model->kv;
-    size_t comma = strcspn(text, ",");
-    const char *values = text[comma] ? text + comma + 1 : text;
-    if (!find_kv_type(text, comma, &kv->keys) || !find_kv_type(values, strlen(values), &kv->values))
-        return hr_fail(err, HR_ERROR_ARGUMENT,
-                       "--kv cannot be \"%s\"; use f16, f32, q8, tq4, tq3 or tq2, or one for keys "
-                       "and one for values, like q8,tq4",
-                       text);
-    snprintf(model->kv_name, sizeof model->kv_name, kv->keys == kv->values ? "%s" : "%s,%s",
-             hr_kv_infos[kv->keys].name, hr_kv_infos[kv->values].name);
-    return true;
-}
-
-static bool choose_device(const hr_model_options *o, device *chosen, hr_error *err) {
-    static const char *const devices[] = {"auto", "cpu", "cuda", NULL};
-    int index;
-    bool ok = hr_choose("--device", o->device, devices, "auto, cpu or cuda", &index, err);
-    *chosen = (device)index;
-    return ok;
-}
-
-bool hr_keep_to_cpu(hr_model_options *o, const char *work, hr_error *err) {
-    device chosen;
-    if (!choose_device(o, &chosen, err)) return false;
-    o->device = "cpu";
-    return chosen != CUDA ||
-           hr_fail(err, HR_ERROR_UNSUPPORTED, "%s runs on the CPU alone; drop --device cuda", work);
-}
-
-static bool check_options(hr_model *model, const hr_model_options *o, hr_error *err) {
-    static const char *const readers[] = {"auto", "uring", "pread", NULL};
-    int kind;
-    if (!choose_kv(model, o->kv ? o->kv : "f16", err) ||
-        !hr_choose("--reader", o->reader, readers, "auto, uring or pread", &kind, err) ||
-        !at_most("--threads", o->threads, HR_MAX_THREADS, err) ||
-        !at_most("--ctx", o->context, MAX_CONTEXT, err) ||
-        !at_most("--batch", o->batch, MAX_BATCH, err) ||
-        !at_most("--parallel", o->sessions, MAX_SESSIONS, err))
-        return false;
-    model->reader = (hr_reader_kind)kind;
-    model->threads = o->threads ? o->threads : hr_usable_cores("");
-    model->buffered = o->buffered;
-    model->progress = o->progress;
-    model->progress_user = o->progress_user;
-    return true;
-}
-
-static bool check_drafting(hr_drafting *drafting, const hr_model_options *o, hr_error *err) {
-    static const char *const modes[] = {"auto", "off", "lookup", "mtp", NULL};
-    static const uint32_t usual_length[] = {7, 0, 7, 2};
-    int mode;
-    if (!hr_choose("--draft", o->draft, modes, "auto, off, lookup or mtp", &mode, err) ||
-        !at_most("--draft-max", o->draft_max, HR_MAX_DRAFT, err))
-        return false;
-    drafting->mode = (hr_draft_mode)mode;
-    drafting->most = o->draft_max && mode != HR_DRAFT_OFF ? o->draft_max : usual_length[mode];
-    /* Under a routing bias, a draft's length changes the cache and so the tokens. */
-    drafting->timed = o->route_bias == 0 && o->route_top_bias == 0;
-    return true;
-}
-
 /* A second row shares the dense weights with the first, but few of its experts. */
 static double row_share(const hr_model *model) {
     if (model->store.card && model->placement.plan.resident) return 0.2;
     if (!model->geometry->experts) return 0.3;
     return model->plan.resident ? 0.45 : 0.8;
-}
-
-bool hr_amend_source(hr_source *source, const hr_model_options *o, hr_error *err) {
-    static const char *const names[] = {"auto", "raw", "shifted", NULL};
-    int norms;
-    if (!hr_choose("--norms", o->norms, names, "auto, raw or shifted", &norms, err)) return false;
-    hr_source_set_norms(source, (hr_norms)norms);
-    return !o->table || hr_source_add_table(source, o->table, err);
 }
 
 static size_t batch_bytes(void *model, uint32_t rows) {
@@ -146,7 +49,7 @@ static void measure_needs(hr_model *model, const hr_model_options *o, uint64_t p
         .page = hr_loan_bytes(state->page_bytes),
         .batch_bytes = batch_bytes,
         .user = model,
-        .trained_context = HR_MIN(model->geometry->context, MAX_CONTEXT),
+        .trained_context = HR_MIN(model->geometry->context, HR_MAX_CONTEXT),
         .sessions = HR_MAX(o->sessions, 1),
         .context = o->context,
         .batch = o->batch,
@@ -170,7 +73,8 @@ static bool would_help(hr_model *model, const hr_model_options *o) {
                     "a graphics card's driver needs --mem %s", hr_size(LEAST_FOR_A_CARD).text));
 }
 
-static bool open_backend(hr_model *model, const hr_model_options *o, device chosen, hr_error *err) {
+static bool open_backend(hr_model *model, const hr_model_options *o, hr_device chosen,
+                         hr_error *err) {
     static const char *const ways[] = {"auto", "cpu", "copy", NULL};
     const hr_drafter *drafter = model->network.drafter;
     int misses;
@@ -183,10 +87,10 @@ static bool open_backend(hr_model *model, const hr_model_options *o, device chos
                                   .draft_layer = drafter && drafter->follow,
                                   .misses = (hr_misses)misses,
                                   .graphs = !o->no_graphs};
-    if (chosen == CUDA || (chosen == ANY_DEVICE && would_help(model, o)))
+    if (chosen == HR_ON_CUDA || (chosen == HR_ON_ANY && would_help(model, o)))
         model->backend = hr_cuda_backend(model->geometry, &model->store, &options,
-                                         chosen == CUDA ? err : &model->card_absence);
-    if (!model->backend && chosen != CUDA)
+                                         chosen == HR_ON_CUDA ? err : &model->card_absence);
+    if (!model->backend && chosen != HR_ON_CUDA)
         model->backend = hr_cpu_backend(model->geometry, &model->store, &options, err);
     return model->backend;
 }
@@ -216,10 +120,10 @@ static bool check_recast(const hr_model *model, hr_error *err) {
                    hr_size(model->needs.cache_full).text);
 }
 
-static bool open_model(hr_model *model, const char *path, const hr_model_options *o, device chosen,
-                       hr_error *err) {
+static bool open_model(hr_model *model, const char *path, const hr_model_options *o,
+                       hr_device chosen, hr_error *err) {
     uint64_t peak_before = hr_peak_resident_bytes();
-    if (!check_options(model, o, err) || !check_drafting(&model->drafting, o, err) ||
+    if (!hr_take_options(model, o, err) ||
         !(model->source = hr_source_open_packed(path, o->pack, err)) ||
         !hr_amend_source(model->source, o, err) ||
         !(model->catalogue = hr_catalogue_open(model->source, err)))
@@ -233,6 +137,7 @@ static bool open_model(hr_model *model, const char *path, const hr_model_options
     model->tokenizer = hr_tokenizer_load(model->source, &model->tokenizer_error);
     if (!hr_towers_open(model, o->mmproj, err)) return false;
 
+    hr_store_sketch_routers(&model->store, o->isa);
     measure_needs(model, o, peak_before);
     return (!model->backend->card || hr_plan_card(model, o, &model->needs, err)) &&
            hr_make_plan(&model->needs, o->memory ? o->memory : automatic_budget(), !o->memory,
@@ -242,25 +147,25 @@ static bool open_model(hr_model *model, const char *path, const hr_model_options
 
 /* A card that is too full is no reason to fail, and nor is the RAM that its driver takes. A budget
  * that the user gave it is. */
-static hr_model *open_on(const char *path, const hr_model_options *o, device chosen,
+static hr_model *open_on(const char *path, const hr_model_options *o, hr_device chosen,
                          hr_error *err) {
     hr_error failure = {0};
     hr_model *model = hr_alloc(1, sizeof *model, err);
     if (!model || open_model(model, path, o, chosen, &failure)) return model;
-    bool by_card = chosen == ANY_DEVICE && model->store.card && failure.status == HR_ERROR_MEMORY &&
+    bool by_card = chosen == HR_ON_ANY && model->store.card && failure.status == HR_ERROR_MEMORY &&
                    (!o->vram || model->placement.plan.automatic);
     hr_model_close(model);
     if (!by_card && err) *err = failure;
-    model = by_card ? open_on(path, o, CPU, err) : NULL;
+    model = by_card ? open_on(path, o, HR_ON_CPU, err) : NULL;
     if (model) model->card_absence = failure;
     return model;
 }
 
 hr_model *hr_model_open(const char *path, const hr_model_options *options, hr_error *err) {
     hr_model_options complete = HR_INIT(hr_model_options);
-    device chosen;
+    hr_device chosen;
     if (options && !hr_take_sized(&complete, options, "hr_model_options", err)) return NULL;
-    return choose_device(&complete, &chosen, err) ? open_on(path, &complete, chosen, err) : NULL;
+    return hr_choose_device(&complete, &chosen, err) ? open_on(path, &complete, chosen, err) : NULL;
 }
 
 /* Another program may have taken memory since the plan was made. An automatic budget follows. */

@@ -4,6 +4,7 @@
 
 #include "model/network.h"
 #include "runtime/drafting.h"
+#include "runtime/options.h"
 #include "runtime/placement.h"
 #include "runtime/saved.h"
 #include "runtime/streaming.h"
@@ -65,10 +66,6 @@ static inline bool hr_holds_tables(const hr_model *model) {
     return model->plan.holds_tables || model->placement.plan.holds_tables;
 }
 
-/* The index of an option's `value` in a list that ends with NULL; 0 if there is no value. */
-bool hr_choose(const char *flag, const char *value, const char *const *names, const char *advice,
-               int *index, hr_error *err);
-
 /* The workspace that a batch of so many rows needs, however many of them want logits. */
 size_t hr_workspace_bytes(const hr_model *model, uint32_t rows);
 
@@ -77,11 +74,5 @@ bool hr_workspace_reserve(hr_model *model, uint32_t *rows, uint32_t least, hr_er
 
 /* Gives the workspace back to the expert cache, if it holds batches of more than `rows`. */
 void hr_workspace_trim(hr_model *model, uint32_t rows);
-
-/* For work that only the CPU can do. Fails if the options insist on a card. */
-bool hr_keep_to_cpu(hr_model_options *o, const char *work, hr_error *err);
-
-/* Heeds the options' norms and table. */
-bool hr_amend_source(hr_source *source, const hr_model_options *o, hr_error *err);
 
 #endif

@@ -74,8 +74,7 @@ static size_t experts_left(const hr_placement *p, const hr_needs *ram) {
 /* Look-ahead runs on the CPU. */
 static void keep_routers(hr_store *store) {
     for (hr_weight *w = store->weights.first; w; w = w->next)
-        if (w->layer >= 0 && w->layer < HR_MAX_LAYERS && store->routers[w->layer].weight == w &&
-            w->home == HR_IN_VRAM)
+        if (hr_store_guesses_with(store, w) && w->home == HR_IN_VRAM)
             hr_weights_set_home(&store->weights, w, HR_IN_BOTH);
 }
 

@@ -38,7 +38,8 @@ static void describe_card(const hr_model *model, hr_model_info *info) {
     const hr_store *store = &model->store;
     const hr_placement *p = &model->placement;
     info->device_note = model->card_absence.status ? model->card_absence.message : NULL;
-    info->ram_dense_bytes = info->dense_bytes;
+    info->ram_dense_bytes =
+        store->weights.bytes + (model->plan.holds_tables ? store->tables.bytes : 0);
     if (!store->card) return;
     info->card = store->card->name;
     info->vram_budget = p->plan.budget;
@@ -46,8 +47,6 @@ static void describe_card(const hr_model *model, hr_model_info *info) {
     info->automatic_vram = p->plan.automatic;
     info->vram_process_bytes = p->needs.process;
     info->vram_dense_bytes = p->needs.weights + hr_weights_lifted_bytes(&store->tables);
-    info->ram_dense_bytes =
-        store->weights.bytes + (model->plan.holds_tables ? store->tables.bytes : 0);
     info->vram_cache_bytes = info->experts ? HR_MIN(p->plan.pool, p->needs.cache_full) : 0;
     if (p->plan.resident) info->cache_bytes = 0;
 }

@@ -11,7 +11,7 @@ size_t hr_workspace_bytes(const hr_model *model, uint32_t rows) {
     hr_network_head(&model->network, &dry, hr_buffer_rows(hidden, 0, HR_MIN(rows, HR_HEAD_ROWS)));
     dry.used = 0;
     dry.batch.rows = dry.batch.wanted_count = HR_MIN(rows, HR_HEAD_ROWS);
-    if (model->network.drafter) hr_network_guess(&model->network, &dry, (hr_shortlist){0});
+    if (model->network.drafter) hr_network_draft(&model->network, &dry, (hr_shortlist){0});
     return hr_loan_bytes(dry.peak);
 }
 

@@ -9,7 +9,8 @@ void hr_warn_of_requantizing(const hr_listing *listing, const hr_type *types, hr
                              void *user) {
     for (size_t i = 0; note && i < listing->count; i++) {
         hr_type stored = listing->tensors[i].first.layout.type;
-        if (stored <= HR_BF16 || types[i] == stored || hr_type_is_float(types[i])) continue;
+        if (hr_type_is_wide_float(stored) || types[i] == stored || hr_type_is_float(types[i]))
+            continue;
         note(user, "warning: the model is quantised already, and quantising it again adds the two "
                    "errors; start from its F16 or BF16 release if you can");
         return;

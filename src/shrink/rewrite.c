@@ -1,6 +1,5 @@
 #include <stdio.h>
 #include <stdlib.h>
-#include <strings.h>
 
 #include "base/machine.h"
 #include "base/pages.h"
@@ -9,28 +8,24 @@
 #include "shrink/rewriter.h"
 #include "text/save_gguf.h"
 
-/* For code that is not yet paged in and the heap, and for each thread's stack. */
+/* For code that is not yet paged in and the heap. */
 #define PROCESS_MARGIN (16 * HR_MIB)
-#define THREAD_MARGIN (384 * HR_KIB)
 
 enum { QUANTIZATION_VERSION = 2 }; /* of GGUF's block types */
 
 /* ---- Opening ------------------------------------------------------------------------------- */
 
 static bool open_files(hr_rewriter *r, const hr_model_options *o, hr_error *err) {
-    hr_reader_kind kind = HR_READER_AUTO;
-    if (o->reader && strcasecmp(o->reader, "uring") == 0) kind = HR_READER_URING;
-    if (o->reader && strcasecmp(o->reader, "pread") == 0) kind = HR_READER_PREAD;
-    bool ok = (r->reader = hr_reader_create(kind, o->buffered, err));
-    for (uint32_t file = 0; ok && file < hr_source_file_count(r->source); file++)
-        ok = hr_reader_add_file(r->reader, hr_source_file(r->source, file, NULL), err);
-    return ok;
+    hr_reader_kind kind;
+    return hr_choose_reader(o, &kind, err) &&
+           (r->reader = hr_reader_create(kind, o->buffered, err)) &&
+           hr_read_from(r->reader, r->source, err);
 }
 
 static bool check_budget(const hr_rewriter *r, uint64_t budget, uint32_t threads,
                          uint64_t peak_before, hr_error *err) {
     uint64_t peak = hr_peak_resident_bytes();
-    uint64_t need = hr_resident_bytes() + PROCESS_MARGIN + threads * THREAD_MARGIN +
+    uint64_t need = hr_resident_bytes() + PROCESS_MARGIN + threads * HR_THREAD_MARGIN +
                     hr_write_memory(&r->listing) + HR_OUTPUT_CACHE;
     if (peak > peak_before) need = HR_MAX(need, peak);
     return !budget || need <= budget ||

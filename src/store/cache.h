@@ -122,8 +122,8 @@ bool hr_cache_finish(hr_cache *cache, hr_error *err);
 
 /* ---- Beneath a card ------------------------------------------------------------------------ */
 
-/* A card is too quick to hide a read, so the disk had better never rest. The CPU fares
- * better without: a guess can hold up the read that it joins. */
+/* Lets guesses join demanded reads (rule 2). A card is too quick to hide a read, so its disk had
+ * better never rest. The CPU fares better without: a guess can hold up the read that it joins. */
 void hr_cache_make_eager(hr_cache *cache);
 
 /* Locks the slots in use, and some more. The card must outlive the cache. Not during a pass. */

@@ -6,6 +6,7 @@
 
 #include "format/mix.h"
 #include "quant/encode.h"
+#include "store/store.h"
 
 /* Rows are read and encoded so many values at a time: the buffers fit in the plan's margin. */
 #define STEP_VALUES HR_MIB
@@ -46,7 +47,8 @@ static bool choose_type(const hr_recast *r, int layer, const char *name, const h
     t.first = *tensor;
     hr_listing one = {.catalogue = r->catalogue, .tensors = &t, .count = 1};
     if (!hr_choose_types(&one, &(hr_quantize_options){.type = r->mix}, type, err)) return false;
-    if (layout.type > HR_BF16 || t.kind == HR_KIND_EMBEDDING || hr_type_is_float(*type))
+    if (!hr_type_is_wide_float(layout.type) || t.kind == HR_KIND_EMBEDDING ||
+        hr_type_is_float(*type))
         *type = layout.type; /* a table costs nothing where it lies */
     return true;
 }
@@ -108,11 +110,9 @@ hr_recast *hr_recast_create(const hr_source *source, hr_catalogue *catalogue,
     r->catalogue = catalogue;
     r->encoder = hr_find_encoder(options->isa);
     snprintf(r->mix, sizeof r->mix, "%s", options->quantize);
-    bool ok = (r->pool = hr_pool_create(threads, err)) &&
-              (r->reader = hr_reader_create(HR_READER_AUTO, options->buffered, err));
-    for (uint32_t file = 0; ok && file < hr_source_file_count(source); file++)
-        ok = hr_reader_add_file(r->reader, hr_source_file(source, file, NULL), err);
-    if (!ok) {
+    if (!(r->pool = hr_pool_create(threads, err)) ||
+        !(r->reader = hr_reader_create(HR_READER_AUTO, options->buffered, err)) ||
+        !hr_read_from(r->reader, source, err)) {
         hr_recast_destroy(r);
         return NULL;
     }

@@ -1,17 +1,22 @@
 #include "store/store.h"
 
 #include <assert.h>
+#include <stdio.h>
 #include <unistd.h>
 
 #include "base/pages.h"
 #include "store/lift.h"
 
+bool hr_read_from(hr_reader *reader, const hr_source *source, hr_error *err) {
+    for (uint32_t file = 0; file < hr_source_file_count(source); file++)
+        if (!hr_reader_add_file(reader, hr_source_file(source, file, NULL), err)) return false;
+    return true;
+}
+
 bool hr_store_add_files(hr_store *store, const hr_source *source, uint32_t *first, hr_error *err) {
     *first = store->files;
-    for (uint32_t file = 0; file < hr_source_file_count(source); file++, store->files++)
-        if (!hr_reader_add_file(store->reader, hr_source_file(source, file, NULL), err))
-            return false;
-    return true;
+    store->files += hr_source_file_count(source);
+    return hr_read_from(store->reader, source, err);
 }
 
 bool hr_store_open(hr_store *store, const hr_source *source, const hr_catalogue *catalogue,
@@ -45,6 +50,17 @@ void hr_store_close(hr_store *store) {
     hr_weights_free(&store->weights);
     hr_weights_free(&store->tables);
     hr_reader_destroy(store->reader);
+}
+
+bool hr_store_guesses_with(const hr_store *store, const hr_weight *weight) {
+    return weight->layer >= 0 && weight->layer < HR_MAX_LAYERS &&
+           store->routers[weight->layer].weight == weight;
+}
+
+void hr_store_sketch_routers(hr_store *store, const char *isa) {
+    snprintf(store->weights.isa, sizeof store->weights.isa, "%s", isa ? isa : "auto");
+    for (hr_weight *w = store->weights.first; w; w = w->next)
+        if (hr_store_guesses_with(store, w)) hr_weights_sketch(&store->weights, w);
 }
 
 bool hr_store_set_pool(hr_store *store, size_t bytes, hr_error *err) {

@@ -11,6 +11,7 @@
 /* What look-ahead runs to guess at a layer's experts. */
 typedef struct hr_router {
     const hr_weight *weight, *norm; /* the norm may be NULL */
+    float scale; /* of the logits, which a bias must meet as routing gives them */
 } hr_router;
 
 /* What routing adds to the logits of the experts that the cache keeps. The first route is always
@@ -27,7 +28,7 @@ typedef struct hr_store {
     hr_weights tables; /* loaded only if the plan has room for them */
     hr_cache *cache;
     hr_row_cache *ngrams;             /* NULL in a model without that table */
-    hr_router routers[HR_MAX_LAYERS]; /* of the trunk */
+    hr_router routers[HR_MAX_LAYERS]; /* of the trunk, from its second layer on */
     hr_route_bias bias;
     size_t pool, lent; /* the cache has the difference, and never less than its minimum */
 
@@ -46,6 +47,9 @@ typedef struct hr_store {
     void *shed_user;
 } hr_store;
 
+/* Adds all of a source's files to a reader. */
+bool hr_read_from(hr_reader *reader, const hr_source *source, hr_error *err);
+
 /* Opens the files and finds the experts. Close the store even if this fails. */
 bool hr_store_open(hr_store *store, const hr_source *source, const hr_catalogue *catalogue,
                    hr_reader_kind reader, bool buffered, hr_error *err);
@@ -53,6 +57,12 @@ void hr_store_close(hr_store *store);
 
 /* Opens the files of a further source, which the reader numbers from *first. */
 bool hr_store_add_files(hr_store *store, const hr_source *source, uint32_t *first, hr_error *err);
+
+bool hr_store_guesses_with(const hr_store *store, const hr_weight *weight);
+
+/* Before loading. Look-ahead reads the sketches. They are made even if it is off, so that it never
+ * changes the cache's size, which biased routing follows. */
+void hr_store_sketch_routers(hr_store *store, const char *isa);
 
 /* Sets the pool of a store that has lent nothing, and empties the cache. */
 bool hr_store_set_pool(hr_store *store, size_t bytes, hr_error *err);

@@ -53,7 +53,7 @@ void hr_weights_set_home(hr_weights *weights, hr_weight *weight, hr_home home) {
 
 void hr_weights_sketch(hr_weights *weights, hr_weight *weight) {
     hr_layout layout = weight->matrix.layout;
-    if (!hr_type_is_float(layout.type) || layout.cols % hr_types[HR_Q8_0].block) return;
+    if (!hr_type_is_wide_float(layout.type) || layout.cols % hr_types[HR_Q8_0].block) return;
     weights->bytes -= arena_span(weight);
     weight->sketch.layout = (hr_layout){HR_Q8_0, HR_F32, layout.rows, layout.cols};
     weights->bytes += arena_span(weight);
@@ -118,10 +118,10 @@ static void decode(hr_weight *weight, float *floats) {
     weight->matrix = (hr_matrix){weight->matrix.layout, {(const uint8_t *)floats}};
 }
 
-/* A value that cannot be encoded spoils only guesses; the matrix's own products report it. */
-static void draw_sketch(hr_weight *weight, uint8_t *blocks) {
+/* A value that cannot be encoded spoils only guesses. */
+static void draw_sketch(hr_weight *weight, hr_encoder *encoder, uint8_t *blocks) {
     hr_encoding encoding = {weight->matrix, weight->sketch.layout.type, NULL, blocks};
-    hr_find_encoder(NULL)(&encoding, 0, weight->sketch.layout.rows);
+    encoder(&encoding, 0, weight->sketch.layout.rows);
     weight->sketch.plane[HR_CODES] = blocks;
 }
 
@@ -152,7 +152,7 @@ bool hr_weights_load(hr_weights *weights, hr_reader *reader, hr_meter *meter, hr
         if (weight->use != HR_AS_STORED)
             decode(weight, (float *)(at - made_span(weight)));
         else if (weight->sketch.layout.rows && weight->home != HR_IN_VRAM)
-            draw_sketch(weight, at - made_span(weight));
+            draw_sketch(weight, hr_find_encoder(weights->isa), at - made_span(weight));
     }
     return true;
 }

@@ -34,6 +34,7 @@ typedef struct hr_weights {
     uint8_t *arena;
     size_t bytes;    /* of the arena */
     uint8_t *lifted; /* where a card has its part */
+    char isa[16];    /* the newest that sketching may use, as --isa names it */
 } hr_weights;
 
 /* Counts the bytes of a load for the caller's progress bar. */

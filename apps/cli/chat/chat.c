@@ -211,10 +211,10 @@ static bool help(hr_conversation *c, const char *path, hr_error *err) {
 }
 
 static const command *find_command(const char *name, hr_error *err) {
-    hr_guess guess = {.word = name};
+    hr_spelling guess = {.word = name};
     for (const command *row = commands; row < commands + COUNT(commands); row++) {
         if (!strcmp(name, row->name)) return row;
-        hr_guess_offer(&guess, row->name);
+        hr_spelling_offer(&guess, row->name);
     }
     hr_cli_set_error(err, HR_ERROR_IO,
                      "unknown command %s; try %s, or put a space first to send it", name,

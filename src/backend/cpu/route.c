@@ -107,7 +107,8 @@ void hr_cpu_guess(hr_pass *pass, const hr_guess *guess) {
     hr_cpu_multiply(cpu,
                     &(hr_multiply){.matrix = hr_roughly(guess->router->weight),
                                    .operand = guess->operands.list,
-                                   .out = guess->logits},
+                                   .out = guess->logits,
+                                   .scale = guess->router->scale},
                     1);
     picker p = picker_for(pass, guess->layer, guess->logits);
     size_t rows = guess->logits.rows;
