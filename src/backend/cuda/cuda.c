@@ -5,13 +5,22 @@
 #include "backend/cuda/courier.h"
 #include "base/pages.h"
 
+static void copy(hr_backend *backend, void *to, const void *from, size_t bytes) {
+    hr_queue *queue = &((hr_cuda *)backend)->queue;
+    hr_queue_flush(queue);
+    hr_queue_ok(queue,
+                from ? cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, queue->stream)
+                     : cudaMemsetAsync(to, 0, bytes, queue->stream));
+}
+
 /* Loans move experts about, and what is repaid may be overwritten at once: the card must be idle.
- */
+ * It is left idle too, for a move into the loan would not wait for the zeros. */
 static void *acquire(hr_backend *backend, size_t bytes, hr_error *err) {
     hr_cuda *cuda = (hr_cuda *)backend;
     hr_queue_drain(&cuda->queue);
     uint8_t *memory = hr_store_borrow_vram(cuda->store, bytes, err);
-    if (memory) backend->copy(backend, memory, NULL, bytes);
+    if (memory) copy(backend, memory, NULL, bytes);
+    hr_queue_drain(&cuda->queue);
     return memory;
 }
 
@@ -21,14 +30,6 @@ static void release(hr_backend *backend, void *memory, size_t bytes) {
     if (!memory) return;
     hr_queue_drain(&cuda->queue);
     hr_vram_repay(cuda->store->vram, memory);
-}
-
-static void copy(hr_backend *backend, void *to, const void *from, size_t bytes) {
-    hr_queue *queue = &((hr_cuda *)backend)->queue;
-    hr_queue_flush(queue);
-    hr_queue_ok(queue,
-                from ? cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, queue->stream)
-                     : cudaMemsetAsync(to, 0, bytes, queue->stream));
 }
 
 static double bandwidth(hr_backend *backend, hr_type type, void *memory, size_t bytes) {

@@ -205,6 +205,25 @@ static const uint32_t history[][3] = {{21, 0, 0},  {1, 1, 0},  {4, 2, 3}, {1, 1,
                           (begin(s, history[step][0], history[step][1], history[step][2]), true);  \
          finish(s), step++)
 
+/* ---- Memory -------------------------------------------------------------------------------- */
+
+/* The end of a large loan is zeroed last, and a small move is quick. */
+static void zeroing_never_overtakes_a_move(void **state) {
+    static side s;
+    (void)state;
+    trial t = plain_trial();
+    open_side(&s, &t, true);
+    hr_card *card = s.backend->card;
+    uint64_t sent = UINT64_MAX, received = 0;
+    uint8_t *last = (uint8_t *)lend(&s, POOL / 2) + POOL / 2 - sizeof sent;
+    card->move(card, last, &sent, sizeof sent);
+    assert_ok(card->settle(card, &err) &&
+                  s.backend->download(s.backend, &received, last, sizeof received, &err),
+              err);
+    close_side(&s);
+    assert_int_equal(received, sent);
+}
+
 /* ---- Products ------------------------------------------------------------------------------ */
 
 static void run_products(side *s, const trial *t) {
@@ -534,6 +553,7 @@ static void experts_in_each_tier(void **state) {
 
 int main(int count, char **words) {
     const struct CMUnitTest tests[] = {
+        cmocka_unit_test(zeroing_never_overtakes_a_move),
         cmocka_unit_test(every_type_multiplies),
         cmocka_unit_test(inputs_wider_than_a_chunk),
         cmocka_unit_test(rows_and_streams),
