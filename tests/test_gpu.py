@@ -30,6 +30,11 @@ def median_kl(logits, reference):
     return np.median((np.exp(p) * (p - q)).sum(axis=1))
 
 
+def median_error(logits, reference):
+    """Squared, over a whole row. KL is too noisy for a ratio: here one logit decides it."""
+    return np.median(np.square(logits - reference).mean(axis=1))
+
+
 @dataclass
 class Subject:
     headrace: object
@@ -49,7 +54,7 @@ class Subject:
     def check(self, *options):
         """The card is as near to itself, wherever the weights are, as the CPU is to it."""
         logits, report = self.evaluate("--device", "cuda", *options)
-        assert median_kl(logits, self.on_card) <= median_kl(self.on_cpu, self.on_card) * 1.2
+        assert median_error(logits, self.on_card) <= median_error(self.on_cpu, self.on_card) * 1.2
         assert 0 < report["peak_vram_bytes"] <= report["vram_budget_bytes"]
         return report
 

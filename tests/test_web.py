@@ -229,9 +229,9 @@ def test_pasted_dropped_and_recorded_media_outlive_a_reload(page, serve):
         assert page.texts(".failure") == [""] and not page.shows("#tray li")
 
         page.load()
+        page.wait_for("document.querySelector('.user audio')?.duration > 0.01")
         page.wait_for("[...document.querySelectorAll('.user img')].every(n => n.naturalWidth)")
         assert page.each(".user img", "n.naturalWidth") == [90, 40]
-        page.wait_for("document.querySelector('.user audio').duration > 0.01")
         say(page, "And?")
         assert page.texts(".failure") == ["", ""]
         assert seeing.ask("/state")["tokens"]["cached"] > 2 * 60
