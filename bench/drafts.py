@@ -1,5 +1,6 @@
 """Times replies with and without drafts, in turns, and checks that they are the same.
 
+On a card they may differ, for its rounding depends on the batch; the row then says so.
 The tasks are a small edit to a pasted function, where lookup should win, and free prose, where only
 an MTP head can. --prompt replaces both with a raw text to continue. Other flags go to headrace.
 """
@@ -46,14 +47,16 @@ def main() -> None:
         modes = ["off", *args.modes]
         turns = [{mode: reply(task, mode) for mode in modes} for _ in range(args.runs)]
         for mode in modes:
-            if any(turn[mode]["tokens"] != turn["off"]["tokens"] for turn in turns):
+            changed = any(turn[mode]["tokens"] != turn["off"]["tokens"] for turn in turns)
+            if changed and turns[0][mode]["device"] == "cpu":
                 sys.exit(f"--draft {mode} changed the reply")
             rate = statistics.median(turn[mode]["decode_tok_s"] for turn in turns)
             ratio = statistics.median(
                 turn[mode]["decode_tok_s"] / turn["off"]["decode_tok_s"] for turn in turns
             )
             counts = f"{turns[-1][mode]['drafted']} | {turns[-1][mode]['accepted']}"
-            print(f"| {title} | {mode} | {counts} | {rate:.1f} | {ratio:.2f} |", flush=True)
+            label = f"{mode}, with another reply" if changed else mode
+            print(f"| {title} | {label} | {counts} | {rate:.1f} | {ratio:.2f} |", flush=True)
 
 
 if __name__ == "__main__":
