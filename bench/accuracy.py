@@ -1,3 +1,4 @@
+#!/usr/bin/env python3
 """Measures how far headrace's and llama.cpp's predictions lie from a float model's.
 
 The reference is transformers in float32, on the first tokens of a text, as one sequence. Each

@@ -1,3 +1,4 @@
+#!/usr/bin/env python3
 """Draws decode speed against memory, for headrace and llama.cpp, with the limit.
 
 Each point is compare.py's streaming method: a cold file, so much memory available to either engine,

@@ -1,3 +1,4 @@
+#!/usr/bin/env python3
 """Times headrace beside llama.cpp and ik_llama.cpp, on one file and with the same threads.
 
 The engines take turns, so a noisy spell hits them alike, and the median of each is reported. Build

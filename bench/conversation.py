@@ -1,3 +1,4 @@
+#!/usr/bin/env python3
 """Counts what each turn of a long conversation reads, and times its restoring after a restart.
 
 The restore is cold: headrace drops the cache's files from the page cache as it writes them.

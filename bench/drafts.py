@@ -1,3 +1,4 @@
+#!/usr/bin/env python3
 """Times replies with and without drafts, in turns, and checks that they are the same.
 
 On a card they may differ, for its rounding depends on the batch; the row then says so.

@@ -1,3 +1,4 @@
+#!/usr/bin/env python3
 """Repeats every comparison of speed with llama.cpp, on files that it generates one at a time.
 
 It needs 55 GB of disk in FOLDER, 20 GiB of memory, and on two cores some hours. Run nothing

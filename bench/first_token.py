@@ -1,3 +1,4 @@
+#!/usr/bin/env python3
 """Times a cold start to the first token, beside a plain read of as many bytes of the model.
 
 The plain read is direct and sequential, on eight threads, into as much new memory as the run used.

@@ -1,3 +1,4 @@
+#!/usr/bin/env python3
 """Times headrace on a graphics card beside a CUDA build of llama.cpp, in turns. Drafting is off.
 
 whole  Everything is in VRAM.

@@ -1,3 +1,4 @@
+#!/usr/bin/env python3
 """Runs a command while only so many GiB of memory are available, by taking the rest.
 
 That limits the page cache as well, so an engine that maps its file gets no more memory than one

@@ -1,3 +1,4 @@
+#!/usr/bin/env python3
 """Measures each way of storing keys and values.
 
 quality  KL to f32 keys and values, over the first --tokens of a text.

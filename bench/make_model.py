@@ -1,3 +1,4 @@
+#!/usr/bin/env python3
 """Writes a model of real geometry and random weights, to measure speed and memory.
 
 The presets are Qwen3.5, but for those named after another family. The text means nothing.

@@ -1,3 +1,4 @@
+#!/usr/bin/env python3
 """Prunes a model to 75, 62 and 50% of its experts, and prints what each ranking costs.
 
     bench/pruning.py model.gguf calibration.txt unseen.txt [--heal] [-- flags for headrace]

@@ -1,3 +1,4 @@
+#!/usr/bin/env python3
 """Quantises a float GGUF with headrace and with llama-quantize, and compares KL and time.
 
 Both get the same importance matrix and the same type for each tensor: the one named wherever its

@@ -1,3 +1,4 @@
+#!/usr/bin/env python3
 """Prints time and memory at one and at ten times the prompt, the conversation and the experts.
 
 The models are the generator's tiny one. Time is the whole process's user and system time on one

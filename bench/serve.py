@@ -1,3 +1,4 @@
+#!/usr/bin/env python3
 """Measures decoding over HTTP: against `headrace bench`, under a JSON grammar, and four at once.
 
     python bench/serve.py MODEL [--threads N] [--gen N] [--llama-server PATH]

@@ -1,3 +1,4 @@
+#!/usr/bin/env python3
 """Keeps a server under clients that cancel, stall and reconnect, and checks every reply.
 
     python bench/soak.py MODEL [--minutes 30]

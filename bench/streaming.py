@@ -1,3 +1,4 @@
+#!/usr/bin/env python3
 """Measures what hides the disk. The settings take turns, and the medians are reported.
 
 techniques  Greedy decode with each technique on and off, beside the limit that an LRU cache sets.

@@ -1,3 +1,4 @@
+#!/usr/bin/env python3
 """Times Gemma 4's towers beside llama.cpp's, on a picture of 280 tokens and 30 seconds of sound.
 
 Only the encoding counts, not the reading of weights, so the text model may have few layers:

@@ -1,3 +1,4 @@
+#!/usr/bin/env python3
 """Trains a tiny Qwen3.5-MoE with an MTP head, for figures that need learnt weights.
 
     bible -f Gen1:1-Rev22:21 > kjv.txt
