@@ -99,8 +99,28 @@ def emulated(binary):
 
 
 @pytest.fixture(scope="session")
+def thread_sanitizer(binary):
+    return b"__tsan_init" in binary.read_bytes()
+
+
+@pytest.fixture(scope="session")
+def own_memory(command, binary, thread_sanitizer):
+    """For tests that weigh the process."""
+    if len(command) > 1 or thread_sanitizer or b"__asan_init" in binary.read_bytes():
+        pytest.skip("an emulator's or a sanitizer's memory counts too")
+
+
+@pytest.fixture(scope="session")
+def pread(thread_sanitizer):
+    """The flag for the other reader, where it must leave the cache's size as it is."""
+    if thread_sanitizer:
+        pytest.skip("the sanitizer's memory for the reader's threads comes out of the budget")
+    return "--reader", "pread"
+
+
+@pytest.fixture(scope="session")
 def card(emulated):
-    """Likewise for a graphics card."""
+    """As with `isa`, the engine is not asked."""
     if not emulated and not Path("/dev/nvidiactl").exists():
         pytest.skip("this machine has no NVIDIA card")
 

@@ -26,10 +26,8 @@ sys.exit(os.waitstatus_to_exitcode(status))
 
 
 @pytest.fixture(scope="module")
-def measured(command, binary):
+def measured(binary, own_memory):
     """Runs a command with --json. Returns its report and the kernel's figure for its peak."""
-    if len(command) > 1 or re.search(rb"__[at]san_init", binary.read_bytes()):
-        pytest.skip("an emulator's or a sanitizer's memory counts too")
 
     def run(*args, stdin=""):
         words = [sys.executable, "-S", "-c", MEASURE, binary, *map(str, args), "--json"]

@@ -97,7 +97,7 @@ def routing_bias(s):
     bias = *s.tight, "--route-top", 1, "--route-bias"
     (plain, before), (biased, after) = s.logits(*bias, 1e-30), s.logits(*bias, 4)
     assert after["decode_expert_misses"] < before["decode_expert_misses"]
-    assert s.exact == plain != biased == s.logits(*bias, 4, "--reader", "pread")[0]
+    assert s.exact == plain != biased == s.logits(*bias, 4, "--look-ahead", "off")[0]
     all_early, few = (s.logits(*bias, b, "--look-ahead", "on")[1] for b in (1e-30, 4))
     assert few["decode_expert_guesses"] < all_early["decode_expert_guesses"] / 2
 
@@ -157,3 +157,8 @@ FEATURES = (
 @pytest.mark.parametrize("feature", FEATURES, ids=lambda feature: feature.__name__)
 def test_feature(subject, feature):
     feature(subject)
+
+
+def test_a_bias_does_not_depend_on_the_reader(subject, pread):
+    bias = *subject.tight, "--route-top", 1, "--route-bias", 4
+    assert subject.logits(*bias)[0] == subject.logits(*bias, *pread)[0]

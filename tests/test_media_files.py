@@ -6,7 +6,6 @@ import io
 import itertools
 import json
 import random
-import re
 import struct
 import subprocess
 from pathlib import Path
@@ -355,9 +354,7 @@ LARGE = {
 
 
 @pytest.mark.parametrize("name", LARGE)
-def test_decoding_stays_inside_its_scratch(decode, command, binary, name):
-    if len(command) > 1 or re.search(rb"__[at]san_init", binary.read_bytes()):
-        pytest.skip("an emulator's or a sanitizer's memory counts too")
+def test_decoding_stays_inside_its_scratch(decode, name, own_memory):
     most, save = LARGE[name]
     found = decode(save(PHOTO.resize((3000, 2000), Image.Resampling.NEAREST)))
     assert found["growth"] <= found["scratch"] <= most

@@ -120,9 +120,7 @@ def test_replies_that_start_together_read_their_prompt_once(serve, hybrid_model,
             assert server.ask("/state")["tokens"]["prompt"] < 2100
 
 
-def test_a_long_run_stays_inside_a_small_budget(headrace, command, binary, serve, make_model):
-    if len(command) > 1 or re.search(rb"__[at]san_init", binary.read_bytes()):
-        pytest.skip("an emulator's or a sanitizer's memory counts too")
+def test_a_long_run_stays_inside_a_small_budget(headrace, serve, make_model, own_memory):
     model = make_model("--experts", 256)
     refusal = headrace("serve", model, "--port", 0, "--parallel", 2, "--mem", "1M", status=1).stderr
     least = re.search(r"--mem (\S+) or more", refusal)[1]
@@ -144,7 +142,10 @@ def test_a_long_run_stays_inside_a_small_budget(headrace, command, binary, serve
     assert peak <= state["memory"]["budget"]
 
 
-def test_an_idle_server_does_nothing(serve, hybrid_model, tmp_path):
+def test_an_idle_server_does_nothing(serve, hybrid_model, tmp_path, thread_sanitizer):
+    if thread_sanitizer:
+        pytest.skip("the sanitizer has a thread that keeps waking")
+
     def activity():
         threads = Path(f"/proc/{server.process.pid}/task").iterdir()
         ticks = Path(f"/proc/{server.process.pid}/stat").read_text().split()[13:15]
@@ -159,13 +160,16 @@ def test_an_idle_server_does_nothing(serve, hybrid_model, tmp_path):
         assert activity() == before
 
 
-def test_sigterm_lets_replies_finish_and_a_second_ends_them(serve, scripted_model):
+def test_sigterm_lets_replies_finish_and_a_second_ends_them(
+    serve, scripted_model, thread_sanitizer
+):
+    tokens = 300 if thread_sanitizer else 3000  # well within the time that the server grants
     with serve(scripted_model, "--parallel", 2) as server:
         endless = server.begin(MESSAGES, BODIES[MESSAGES] | script("endless"))
         server.wait_for(running=1)
         kept = server.begin("/health")
         kept.getresponse().read()
-        finite = server.begin(CHAT, ENDLESS | {"stream": True, "max_tokens": 3000}).getresponse()
+        finite = server.begin(CHAT, ENDLESS | {"stream": True, "max_tokens": tokens}).getresponse()
         server.process.send_signal(signal.SIGTERM)
         assert re.search(rb'"finish_reason":"length".*\[DONE\]', finite.read(), re.S)
         wait_until(lambda: "finishing" in server.log.read_text())

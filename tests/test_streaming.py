@@ -104,8 +104,8 @@ def test_a_bias_saves_misses_and_is_repeatable(evaluate, streamed):
     biased, found = evaluate(*streamed, *bias)
     assert biased != exact
     assert found["decode_expert_misses"] < 0.7 * plain["decode_expert_misses"]
-    for timing in ("--look-ahead", "off"), ("--look-ahead", "on"), ("--reader", "pread"):
-        assert evaluate(*streamed, *bias, *timing)[0] == biased
+    for look_ahead in "off", "on":
+        assert evaluate(*streamed, *bias, "--look-ahead", look_ahead)[0] == biased
 
 
 def test_a_bias_changes_nothing_that_is_protected_or_resident(evaluate, streamed):

@@ -55,7 +55,8 @@ static double bandwidth(hr_backend *backend, hr_type type, void *memory, size_t 
     enum { COLS = 2048, TRIES = 4, FILLER = 0x3c }; /* as a float of any width, a modest number */
     hr_matrix matrix = {.layout = {type, HR_F16, HR_FP8_TILE, COLS}};
     size_t tile_bytes = hr_layout_bytes(&matrix.layout) + HR_FP8_TILE * sizeof(float);
-    uint32_t rows = matrix.layout.rows = (uint32_t)(bytes / tile_bytes) * HR_FP8_TILE;
+    uint32_t rows = matrix.layout.rows =
+        (uint32_t)((bytes - HR_PLANE_SLACK) / tile_bytes) * HR_FP8_TILE;
     uint8_t *end = memory;
     for (hr_plane plane = 0; plane < hr_types[type].planes; plane++) {
         matrix.plane[plane] = end;
@@ -64,7 +65,7 @@ static double bandwidth(hr_backend *backend, hr_type type, void *memory, size_t 
     /* Zeros are a sound input in every form; the filler's sums would overflow. */
     _Alignas(64) uint8_t zeros[2 * sizeof(float) * COLS] = {0};
     hr_operand input = {hr_input_form(type), zeros, 0};
-    hr_buffer out = {end, 1, rows};
+    hr_buffer out = {end + HR_PLANE_SLACK, 1, rows};
     memset(memory, FILLER, hr_layout_bytes(&matrix.layout)); /* untouched pages are all one page */
     double best = INFINITY;
     for (int i = 0; i < TRIES; i++) {
