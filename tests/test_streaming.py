@@ -108,6 +108,11 @@ def test_a_bias_saves_misses_and_is_repeatable(evaluate, streamed):
         assert evaluate(*streamed, *bias, "--look-ahead", look_ahead)[0] == biased
 
 
+def test_a_bias_is_repeatable_with_the_other_reader(evaluate, streamed, pread):
+    bias = *streamed, "--route-bias", 4, "--route-top", 1
+    assert evaluate(*bias, *pread)[0] == evaluate(*bias)[0]
+
+
 def test_a_bias_changes_nothing_that_is_protected_or_resident(evaluate, streamed):
     exact, _ = evaluate(*streamed)
     assert evaluate(*streamed, "--route-bias", 4, "--route-top", 4)[0] == exact
